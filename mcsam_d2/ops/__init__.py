@@ -1,0 +1,5 @@
+"""Low-level operators that the model is built from."""
+
+from .deform_attn import ms_deform_attn
+
+__all__ = ["ms_deform_attn"]
