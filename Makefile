@@ -1,0 +1,24 @@
+# Paths stay relative, since make cannot handle a space in one.
+PYTHON3 ?= python3
+# PATH lets torch find the environment's ninja and nvcc. Packages in the user's home must not shadow the environment's.
+IN_ENV = PATH="$$PWD/.conda/bin:$$PATH" PYTHONNOUSERSITE=1
+PYTHON = $(IN_ENV) .conda/bin/python
+
+.PHONY: env test demo
+
+# Returns at once when the environment is up to date. MCSAM_BUILD=cpu or cuda overrides the choice of build.
+env:
+	@$(PYTHON3) tools/bootstrap.py
+
+test: env
+	.conda/bin/ruff check
+	.conda/bin/ruff format --check
+	$(PYTHON) -m mypy
+	$(PYTHON) -m pytest
+
+demo: env
+	rm -rf output/demo
+	$(PYTHON) -m mcsam_d2.synthetic output/demo/data
+	$(PYTHON) train_net.py --config-file configs/demo.yaml
+	$(PYTHON) demo.py --config-file configs/demo.yaml --input output/demo/data/val --output output/demo/pictures
+	@echo "The pictures are in output/demo/pictures"

@@ -1,0 +1,132 @@
+"""The set-up's decisions, with the installers replaced by a recorder, and the contents of the wheel."""
+
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import bootstrap
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """A fresh clone. `set_up()` returns the steps that ran, such as "create cpu"; those in `failing` fail."""
+    root = tmp_path / "a clone"
+    root.mkdir()
+    for name in ("environment.yml", "setup.py", "pyproject.toml"):
+        (root / name).write_text(name)
+    state = SimpleNamespace(root=root, gpu=False, failing=set())
+    steps = []
+
+    def run(*command, check=True):
+        build = "cuda" if "detectron2=0.6=cuda*" in command else "cpu"
+        step = "pip" if "pip" in command else f"{'solve' if '--dry-run' in command else command[1]} {build}"
+        steps.append(step)
+        if step.startswith("create"):
+            bootstrap.PREFIX.mkdir()  # like micromamba, refuses a leftover
+        if step in state.failing and check:
+            raise subprocess.CalledProcessError(1, command)
+        return step not in state.failing
+
+    def set_up():
+        steps.clear()
+        for name in ("PREFIX", "SCRATCH", "STAMP", "ROOT"):
+            monkeypatch.setattr(bootstrap, name, state.root / getattr(bootstrap, name).relative_to(bootstrap.ROOT))
+        bootstrap.main()
+        return steps
+
+    state.set_up = set_up
+    monkeypatch.delenv("MCSAM_BUILD", raising=False)
+    monkeypatch.setattr(bootstrap, "run", run)
+    monkeypatch.setattr(bootstrap, "fetch_micromamba", lambda: "micromamba")
+    monkeypatch.setattr(bootstrap, "has_nvidia_gpu", lambda: state.gpu)
+    monkeypatch.setattr(bootstrap, "platform", SimpleNamespace(system=lambda: "Linux", machine=lambda: "x86_64"))
+    return state
+
+
+def test_only_what_changed_is_redone(machine):
+    assert machine.set_up() == ["solve cpu", "create cpu", "pip"]
+    assert machine.set_up() == []
+    (machine.root / "pyproject.toml").write_text("changed")
+    assert machine.set_up() == ["pip"]
+    (machine.root / "environment.yml").write_text("changed")
+    assert machine.set_up() == ["solve cpu", "install cpu", "pip"]
+
+
+@pytest.mark.parametrize(("step", "repair"), [("create cpu", ["solve cpu", "create cpu", "pip"]), ("pip", ["pip"])])
+def test_running_again_repairs_an_unfinished_set_up(machine, step, repair):
+    machine.failing = {step}
+    with pytest.raises(SystemExit, match="failed"):
+        machine.set_up()
+    machine.failing = set()
+    assert machine.set_up() == repair
+
+
+def test_a_moved_clone_gets_a_new_environment(machine):
+    machine.set_up()
+    machine.root = machine.root.rename(machine.root.with_name("moved"))
+    assert machine.set_up() == ["solve cpu", "create cpu", "pip"]
+
+
+def test_a_gpu_picks_the_cuda_build_which_then_stays(machine):
+    machine.gpu = True
+    assert machine.set_up() == ["solve cuda", "create cuda", "pip"]
+    machine.gpu = False
+    assert machine.set_up() == []
+
+
+def test_a_cuda_build_that_does_not_solve_gives_way_unless_asked_for(machine, monkeypatch, capsys):
+    machine.gpu, machine.failing = True, {"solve cuda"}
+    assert machine.set_up() == ["solve cuda", "solve cpu", "create cpu", "pip"]
+    assert "cuda build of Detectron2 cannot be installed" in capsys.readouterr().out
+    monkeypatch.setenv("MCSAM_BUILD", "cuda")
+    with pytest.raises(SystemExit, match=r"docs/install\.md"):
+        machine.set_up()
+    monkeypatch.delenv("MCSAM_BUILD")
+    assert machine.set_up() == []
+
+
+def test_an_unknown_build_or_platform_is_refused(machine, monkeypatch):
+    monkeypatch.setenv("MCSAM_BUILD", "gpu")
+    with pytest.raises(SystemExit, match="cpu or cuda"):
+        machine.set_up()
+    bootstrap.platform.machine = lambda: "aarch64"
+    with pytest.raises(SystemExit, match="not Linux on aarch64"):
+        machine.set_up()
+
+
+def test_scripts_start_in_a_folder_with_a_space(tmp_path, monkeypatch):
+    folder = tmp_path / "a clone" / "bin"
+    folder.mkdir(parents=True)
+    (folder / "python").symlink_to(sys.executable)
+    (folder / "tool").write_text(f"#!{folder}/python3.12\nimport sys\nprint(sys.argv[1])\n")
+    (folder / "tool").chmod(0o755)
+    monkeypatch.setattr(bootstrap, "PREFIX", folder.parent)
+    bootstrap.mend_launchers()
+    assert subprocess.check_output([folder / "tool", "two words"], text=True) == "two words\n"
+
+
+def test_the_wheel_is_pure_and_carries_every_module_kernel_and_config(tmp_path):
+    source = tmp_path / "source"
+    for name in ("mcsam_d2", "configs"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__", ".*", "*.md"))
+    expected = {
+        path.relative_to(source).as_posix().replace("configs/", "mcsam_d2/configs/", 1)
+        for path in source.rglob("*")
+        if path.is_file()
+    }
+    for name in ("setup.py", "pyproject.toml", "LICENSE", "README.md"):
+        shutil.copy(ROOT / name, source)
+    offline = ["--no-deps", "--no-build-isolation", "--no-index"]
+    subprocess.run([sys.executable, "-m", "pip", "wheel", *offline, "--wheel-dir", tmp_path, source], check=True)
+
+    (path,) = tmp_path.glob("*-py3-none-any.whl")
+    with zipfile.ZipFile(path) as wheel:
+        assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
+        (metadata,) = (name for name in wheel.namelist() if name.endswith("/METADATA"))
+        assert "requires-dist: detectron2" not in wheel.read(metadata).decode().lower()
