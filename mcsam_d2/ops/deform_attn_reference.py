@@ -39,9 +39,9 @@ def backward(grad_output: Tensor, value: Tensor, shapes: Shapes, locations: Tens
         grad_weights.append((grid_sample(maps, grid, align_corners=False) * grad).sum(1))
 
     def merge(levels: list[Tensor]) -> Tensor:  # L x (N * M, Q, ...) -> (N, Q, M, L, ...)
-        return torch.stack(levels, 2).unflatten(0, (batch, heads)).transpose(1, 2).contiguous()
+        return torch.unflatten(torch.stack(levels, 2), 0, (batch, heads)).transpose(1, 2).contiguous()
 
-    merged_value = torch.cat(grad_value, 2).unflatten(0, (batch, heads)).permute(0, 3, 1, 2)
+    merged_value = torch.unflatten(torch.cat(grad_value, 2), 0, (batch, heads)).permute(0, 3, 1, 2)
     return merged_value.contiguous().to(value.dtype), merge(grad_locations), merge(grad_weights)
 
 
@@ -52,7 +52,7 @@ def _levels(
     batch, _, heads, channels = value.shape
     # grid_sample turns NaN and inf into NaN. -1 is off every map, and so is all that this replaces.
     grids = 2 * torch.where((locations > -1) & (locations < 2), locations, -1.0) - 1
-    pixels = value.to(weights.dtype).split([height * width for height, width in shapes], dim=1)
+    pixels = torch.split(value.to(weights.dtype), [height * width for height, width in shapes], dim=1)
     for level, (height, width) in enumerate(shapes):
         yield (
             pixels[level].permute(0, 2, 3, 1).reshape(batch * heads, channels, height, width),
