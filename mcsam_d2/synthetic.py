@@ -6,6 +6,7 @@ Run as ``python -m mcsam_d2.synthetic FOLDER``. Coordinates are COCO's: pixel (r
 
 import argparse
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,9 +38,10 @@ class Ship:
 
     def frame_px(self, size_px: int) -> tuple[np.ndarray, np.ndarray]:
         """How far each pixel centre lies ahead of the ship's centre, and how far from its axis, (H, W) each."""
-        centres = np.arange(size_px) + 0.5
-        offsets = ((centres - self.x_px) + 1j * (centres[:, None] - self.y_px)) * np.exp(-1j * self.heading_rad)
-        return offsets.real, np.abs(offsets.imag)
+        centres = np.arange(size_px, dtype=np.float32) + 0.5
+        right, down = centres - float(self.x_px), centres[:, None] - float(self.y_px)
+        cos, sin = math.cos(self.heading_rad), math.sin(self.heading_rad)
+        return right * cos + down * sin, np.abs(down * cos - right * sin)
 
     def mask(self, size_px: int) -> np.ndarray:
         """The pixels whose centres lie in the hull, (H, W). `cv2.fillPoly` would add half a pixel all round."""
