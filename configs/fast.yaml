@@ -1,0 +1,45 @@
+# Our recipe: proposed queries on small crops. It learns a task in well under an hour on a CPU.
+_BASE_: base.yaml
+MODEL:
+  SAM:
+    DEPTH: 7
+    GLOBAL_SPAN: 64
+    AGGREGATOR_WIDTH: 64
+    DETAIL_WIDTH: 32
+    MONA:
+      FIRST_BLOCK: 5
+      DROPOUT: 0.0
+  MASK2FORMER:
+    QUERIES: proposed
+    NUM_QUERIES: 300
+    WIDTH: 96
+    HEADS: 4
+    PIXEL_LAYERS: 2
+    PIXEL_FFN: 256
+    QUERY_LAYERS: 2
+    QUERY_FFN: 256
+  LOSS:
+    POINTS: 784
+INPUT:
+  IMAGE_SIZE: 0
+  CROP_SIZE: 224
+  CELL_SIZE: 80
+  SCALE_JITTER: 0.2
+  LIGHT_JITTER: 0.1
+  QUARTER_TURNS: True
+DATASETS:
+  TRAIN: [nwpu_train]
+  TEST: [nwpu_val]
+SOLVER:
+  MAX_ITER: 1500
+  IMS_PER_BATCH: 2
+  IMS_PER_PASS: 16
+  BASE_LR: 0.0008
+  ADAPTER_LR_FACTOR: 0.5
+  BETAS: [0.9, 0.98]
+  WARMUP_FRACTION: 0.04
+  WEIGHT_DECAY: 0.01
+  CLIP_GRADIENTS:
+    CLIP_VALUE: 1.0
+  CHECKPOINT_PERIOD: 200
+OUTPUT_DIR: output/fast

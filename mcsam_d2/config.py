@@ -1,0 +1,65 @@
+"""The keys that this package adds to Detectron2's config. The defaults are the MC-SAM SEG paper's."""
+
+import torch
+from detectron2.config import CfgNode
+
+
+def add_keys(cfg: CfgNode) -> None:
+    if not torch.cuda.is_available():
+        cfg.MODEL.DEVICE = "cpu"
+    cfg.MODEL.PRECISION = "auto"  # "bf16", "fp32", or "auto": bf16 where the hardware has it.
+    cfg.MODEL.ACTIVATION_CHECKPOINTING = False  # Recompute encoder blocks and deformable layers to save memory.
+    cfg.MODEL.CLASS_NAMES = ()  # Filled in from the training data or the model file.
+    cfg.MODEL.CLASS_IDS = ()  # The same classes' ids in the training labels.
+
+    sam = cfg.MODEL.SAM = CfgNode()
+    sam.VARIANT = "vit_b"  # "vit_b", "vit_l" or "vit_h".
+    sam.WEIGHTS = ""  # SAM's original .pth, or the hub's model.safetensors or its folder. Empty: download it.
+    sam.DEPTH = 0  # Run only the first blocks, and no neck. 0: all.
+    sam.GLOBAL_SPAN = 64  # Global attention reaches over at most this many tokens of 16 px a side (up to 64).
+    sam.AGGREGATOR_WIDTH = 32  # Channels that the aggregator keeps of each tapped block.
+    sam.DETAIL_WIDTH = 0  # Channels of a convolutional path from the image to strides 4 and 8. 0: none.
+    sam.MONA = CfgNode()
+    sam.MONA.FIRST_BLOCK = 0  # Blocks before this one (from 0) have no adapters, and no backward pass.
+    sam.MONA.WIDTH = 64  # Channels inside an adapter.
+    sam.MONA.DROPOUT = 0.1  # Before the up-projection.
+
+    head = cfg.MODEL.MASK2FORMER = CfgNode()
+    head.QUERIES = "learned"  # "learned", as in the paper, or "proposed": they start from dense proposals.
+    head.NUM_QUERIES = 100  # Also the most objects found in one image.
+    head.WIDTH = 256  # Channels of both decoders and of the mask features; a multiple of 32.
+    head.HEADS = 8  # Attention heads of both decoders.
+    head.PIXEL_LAYERS = 6  # Deformable layers.
+    head.PIXEL_FFN = 1024  # Their hidden width.
+    head.QUERY_LAYERS = 9  # Masked-attention layers.
+    head.QUERY_FFN = 2048  # Their hidden width.
+
+    loss = cfg.MODEL.LOSS = CfgNode()
+    loss.CLASS_WEIGHT = 2.0  # The three weights also serve as matching costs.
+    loss.MASK_WEIGHT = 5.0
+    loss.DICE_WEIGHT = 5.0
+    loss.POINTS = 12544  # Sampled for each mask: over the image (learned queries) or around the box (proposed).
+    loss.NO_OBJECT_WEIGHT = 0.1  # Learned queries: the weight of an unmatched query's class loss.
+    loss.OVERSAMPLING = 3.0  # Learned queries: points drawn for each one that is kept.
+    loss.UNCERTAIN_SHARE = 0.75  # Learned queries: the share of points taken where the mask is least sure.
+
+    cfg.INPUT.IMAGE_SIZE = 1024  # Resize the longer side to this, and pad to a square. 0: use SCALE.
+    cfg.INPUT.SCALE = 0.0  # Resize every image by this factor. 0: the factor that gives OBJECT_SIZE.
+    cfg.INPUT.OBJECT_SIZE = 48  # The longer side in pixels that the median training object should get.
+    cfg.INPUT.CROP_SIZE = 0  # Train on square crops around objects. 0: on whole images.
+    cfg.INPUT.CELL_SIZE = 0  # Fill each crop with pieces of several images, at least this wide. 0: one piece.
+    cfg.INPUT.SCALE_JITTER = 0.0  # Crops: scale by a random factor within this share of the scale.
+    cfg.INPUT.LIGHT_JITTER = 0.0  # Change brightness and contrast by up to this share.
+    cfg.INPUT.QUARTER_TURNS = False  # Use all 8 flips and quarter turns in place of INPUT.RANDOM_FLIP.
+
+    # DATASETS.TRAIN and DATASETS.TEST take registered names and paths of COCO JSON files.
+    cfg.DATASETS.TRAIN_IMAGES = ""  # The images of such a file, where they are not found beside it.
+    cfg.DATASETS.TEST_IMAGES = ""
+
+    cfg.SOLVER.EPOCHS = 300.0  # The length of the run where SOLVER.MAX_ITER is 0.
+    cfg.SOLVER.WARMUP_FRACTION = 1 / 300  # The share of the run in which the rate rises; a cosine follows.
+    cfg.SOLVER.IMS_PER_PASS = 2  # Images in memory at one time; gradients accumulate up to SOLVER.IMS_PER_BATCH.
+    cfg.SOLVER.ADAPTER_LR_FACTOR = 1.0  # The adapters' rate as a multiple of SOLVER.BASE_LR.
+    cfg.SOLVER.BETAS = (0.9, 0.999)  # AdamW's.
+
+    cfg.TEST.SCORE_THRESHOLD = 0.0  # The model drops detections that score lower.

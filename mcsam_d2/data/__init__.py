@@ -1,0 +1,1 @@
+"""Catalog entries, checks, and the training samples."""

@@ -1,0 +1,51 @@
+"""From data sets to the batches of a run."""
+
+import statistics
+from collections.abc import Iterator
+
+from detectron2.config import CfgNode
+from detectron2.utils import comm
+from torch.utils.data import DataLoader
+
+from mcsam_d2.data.catalog import Dataset, box_xywh, objects
+from mcsam_d2.data.samples import Crops, WholeImages
+
+_SCALES = (0.125, 4.0)
+
+
+def training_records(datasets: list[Dataset], class_names: list[str]) -> list[dict]:
+    """All records, with their classes numbered as the model's. Images without objects stay."""
+    index_of = {name: index for index, name in enumerate(class_names)}
+    return [
+        {
+            **record,
+            "annotations": [
+                # Only a crowd region can be of a class that the model lacks, and its class is never read.
+                {**annotation, "category_id": index_of.get(dataset.class_names[annotation["category_id"]])}
+                for annotation in record.get("annotations", [])
+            ],
+        }
+        for dataset in datasets
+        for record in dataset.records
+    ]
+
+
+def scale_for(records: list[dict], object_px: int) -> float:
+    """The factor that gives the median object a longer side of `object_px`."""
+    median = statistics.median(max(box_xywh(a)[2:]) for record in records for a in objects(record))
+    return round(min(max(object_px / max(median, 1), _SCALES[0]), _SCALES[1]), 2)
+
+
+def batches(cfg: CfgNode, records: list[dict], first_step: int) -> Iterator[list[dict]]:
+    """This process's share of each step's samples, from `first_step` to the end of the run."""
+    size = cfg.SOLVER.IMS_PER_BATCH
+    numbers = range(first_step * size + comm.get_rank(), cfg.SOLVER.MAX_ITER * size, comm.get_world_size())
+    loader = DataLoader(
+        (Crops if cfg.INPUT.CROP_SIZE else WholeImages)(records, cfg),
+        batch_size=size // comm.get_world_size(),
+        sampler=numbers,
+        collate_fn=list,
+        # On a CPU, workers would only take cores from the model.
+        num_workers=0 if cfg.MODEL.DEVICE == "cpu" else cfg.DATALOADER.NUM_WORKERS,
+    )
+    return iter(loader)

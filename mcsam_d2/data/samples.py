@@ -1,0 +1,129 @@
+"""Training samples. Each is a function of the seed and its number alone, so a resumed run sees the same data."""
+
+from collections import Counter
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.config import CfgNode
+from detectron2.structures import Boxes, Instances
+
+from mcsam_d2.data.catalog import box_xywh, objects
+from mcsam_d2.data.pieces import IGNORED, Piece
+from mcsam_d2.imagery.sizing import Sizing
+from mcsam_d2.modeling.masks import BoxedMasks, trim
+
+_CACHE_BYTES = 2 << 30
+_CLASS_POWER = 0.4  # A class is drawn in proportion to its count to this power.
+_ANYWHERE_SHARE = 0.15  # Pieces taken from any place of any image, which teach the background.
+_MARGIN_PX = 16  # Around the object that a piece is cut for.
+
+
+class WholeImages(torch.utils.data.Dataset):
+    """Every image once in each epoch, in a new order."""
+
+    def __init__(self, records: list[dict], cfg: CfgNode) -> None:
+        self.records, self.options, self.seed = records, cfg.INPUT, cfg.SEED
+        self.sizing = Sizing(cfg.INPUT.IMAGE_SIZE, cfg.INPUT.SCALE)
+
+    def __getitem__(self, number: int) -> dict[str, Any]:
+        epoch, place = divmod(number, len(self.records))
+        record = self.records[np.random.default_rng([self.seed, 0, epoch]).permutation(len(self.records))[place]]
+        rng = np.random.default_rng([self.seed, 1, number])
+        height, width = record["height"], record["width"]
+        piece = Piece.read(record).cut((0, 0, width, height), self.sizing.working_hw(height, width))
+        return _as_input(self._vary(piece, self._draw_turn(rng), rng), [record["file_name"]])
+
+    def _draw_turn(self, rng: np.random.Generator) -> list[bool]:
+        flip = self.options.RANDOM_FLIP
+        allowed = [flip == "horizontal", flip == "vertical", False]
+        return [(may or self.options.QUARTER_TURNS) and rng.random() < 0.5 for may in allowed]
+
+    def _vary(self, piece: Piece, turn: list[bool], rng: np.random.Generator) -> Piece:
+        if self.options.LIGHT_JITTER:
+            piece = piece.lit(*1 + self.options.LIGHT_JITTER * rng.uniform(-1, 1, 2))
+        return piece.turned(*turn)
+
+
+class Crops(WholeImages):
+    """Squares tiled with pieces that are cut around objects, so that few of the encoder's tokens go to empty ground."""
+
+    def __init__(self, records: list[dict], cfg: CfgNode) -> None:
+        super().__init__(records, cfg)
+        self.fill = np.round(cfg.MODEL.PIXEL_MEAN).astype(np.uint8)
+        found = [(index, a) for index, record in enumerate(records) for a in objects(record)]
+        self.images = [index for index, _ in found]
+        self.boxes_xywh = np.array([box_xywh(a) for _, a in found])
+        counts = Counter(a["category_id"] for _, a in found)
+        self.cumulative = np.cumsum([counts[a["category_id"]] ** (_CLASS_POWER - 1) for _, a in found])
+
+    def __getitem__(self, number: int) -> dict[str, Any]:
+        rng = np.random.default_rng([self.seed, 1, number])
+        side = self.options.CROP_SIZE
+        crop, files = Piece(np.tile(self.fill, (side, side, 1)), []), []
+        free = [(np.array([0, 0]), np.array([side, side]))]
+        while free:
+            corner, room = free.pop()
+            index, box, scale, turn, needed = self._draw_subject(room, bool(files), rng)
+            for axis in rng.permutation(2):
+                least = self.options.CELL_SIZE or side
+                taken = max(least, 16 * int(np.ceil(needed[axis] / 16)))
+                if room[axis] - taken >= least:
+                    step = np.eye(2, dtype=int)[axis]
+                    taken += 16 * rng.integers((min(room[axis] - taken - least, least // 2)) // 16 + 1)
+                    free.append((corner + step * taken, room - step * taken))
+                    room = room - step * (room[axis] - taken)
+            piece = _around(self._read(index), box, room[::-1] if turn[2] else room, scale, rng)
+            crop.paste(self._vary(piece, turn, rng), *corner.tolist())
+            files.append(self.records[index]["file_name"])
+        return _as_input(crop, files)
+
+    def _draw_subject(
+        self, room: np.ndarray, must_fit: bool, rng: np.random.Generator
+    ) -> tuple[int, np.ndarray, float, list[bool], np.ndarray]:
+        """An image, a box in it, a scale, a turn, and the width and height that the box needs in the crop."""
+        while True:
+            if rng.random() < _ANYWHERE_SHARE:  # Needs no room, so the loop ends.
+                index = int(rng.integers(len(self.records)))
+                box = np.array([self.records[index]["width"], self.records[index]["height"], 0, 0]) * rng.random(4)
+            else:
+                chosen = self.cumulative.searchsorted(rng.random() * self.cumulative[-1])
+                index, box = self.images[chosen], self.boxes_xywh[chosen]
+            scale = self.sizing.factor(self.records[index]["height"], self.records[index]["width"])
+            scale *= (1 + self.options.SCALE_JITTER) ** rng.uniform(-1, 1)
+            turn = self._draw_turn(rng)
+            needed = (box[:1:-1] if turn[2] else box[2:]) * scale
+            if not must_fit or (needed <= room).all():
+                return index, box, scale, turn, needed + 2 * _MARGIN_PX
+
+    def _read(self, index: int) -> Piece:
+        if "_cache" not in vars(self):  # Made on first use, as worker processes cannot be handed one.
+            largest = max(3 * record["height"] * record["width"] for record in self.records)
+            self._cache = lru_cache(_CACHE_BYTES // largest)(lambda i: Piece.read(self.records[i]))
+        return self._cache(index)
+
+
+def _around(image: Piece, box_xywh: np.ndarray, size_wh: np.ndarray, scale: float, rng: np.random.Generator) -> Piece:
+    """A piece of at most `size_wh` that holds the box at a random place."""
+    whole = np.array(image.pixels.shape[1::-1])
+    window = np.round(size_wh / scale).clip(1, whole).astype(int)
+    slack = np.abs(window - box_xywh[2:]) * rng.uniform(-0.4, 0.4, 2)
+    x, y = np.round(box_xywh[:2] + (box_xywh[2:] - window) / 2 + slack).clip(0, whole - window).astype(int).tolist()
+    width, height = np.where(window < whole, size_wh, np.round(window * scale).clip(1, size_wh)).astype(int).tolist()
+    return image.cut((x, y, x + int(window[0]), y + int(window[1])), (height, width))
+
+
+def _as_input(piece: Piece, files: list[str]) -> dict[str, Any]:
+    kinds = torch.tensor([patch.kind for patch in piece.patches], dtype=torch.int64)
+    masks = BoxedMasks.from_patches((p.mask, p.x, p.y) for p in piece.patches)
+    cores = BoxedMasks.from_patches(trim(p.mask, p.x, p.y, above=int(p.mask.max()) // 2) for p in piece.patches)
+    boxes, counted = cores.boxes_xyxy.float(), kinds != IGNORED
+    return {
+        "image": torch.from_numpy(piece.pixels.transpose(2, 0, 1).copy()),
+        "instances": Instances(
+            piece.pixels.shape[:2], gt_classes=kinds[counted], gt_boxes=Boxes(boxes[counted]), gt_masks=masks[counted]
+        ),
+        "ignored_xyxy": boxes[~counted],
+        "file_names": files,
+    }

@@ -1,0 +1,29 @@
+"""Checkpoints: the model file's content, the optimizer and the step. Detectron2's own loader reads them too."""
+
+from pathlib import Path
+
+import torch
+from detectron2.config import CfgNode
+from torch import nn
+
+from mcsam_d2.files import replacing
+from mcsam_d2.inference.model_file import header, own_tensors
+
+_FINAL = "model_final.pth"
+_NUMBERED = "model_" + "[0-9]" * 7 + ".pth"
+_KEPT = 3
+
+
+def save_checkpoint(model: nn.Module, optimizer: torch.optim.Optimizer, cfg: CfgNode, step: int) -> None:
+    """Save the state after `step`, counted from 0."""
+    folder = Path(cfg.OUTPUT_DIR)
+    state = {"model": own_tensors(model), "optimizer": optimizer.state_dict(), "iteration": step, "seed": cfg.SEED}
+    with replacing(folder / (_FINAL if step + 1 == cfg.SOLVER.MAX_ITER else f"model_{step:07d}.pth")) as file:
+        torch.save({**state, **header(model, cfg)}, file)
+    for old in sorted(folder.glob(_NUMBERED))[:-_KEPT]:
+        old.unlink()
+
+
+def checkpoint_paths(folder: Path) -> list[Path]:
+    """The newest numbered checkpoint and the final one. Either can be the later, as a finished run can be extended."""
+    return [*sorted(folder.glob(_NUMBERED))[-1:], *folder.glob(_FINAL)]

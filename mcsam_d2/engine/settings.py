@@ -1,0 +1,138 @@
+"""From a config file and `KEY VALUE` pairs to a checked config."""
+
+import ast
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from detectron2.config import CfgNode, get_cfg
+from detectron2.modeling import BACKBONE_REGISTRY
+from detectron2.utils.file_io import PathManager
+
+from mcsam_d2 import add_mcsam_config
+from mcsam_d2.errors import InputError
+from mcsam_d2.inference.model_file import FILE_NAME, ModelFile
+from mcsam_d2.modeling.sam.weights import VARIANTS
+
+PathManager.set_logging(False)  # iopath's telemetry hook prints a traceback of its own on the first file.
+
+# Detectron2 keys that users reach for and that would do nothing here, with what to use.
+_REPLACED = {
+    **dict.fromkeys(("INPUT.MIN_SIZE_TRAIN", "INPUT.MAX_SIZE_TRAIN"), "INPUT.IMAGE_SIZE or INPUT.SCALE"),
+    "INPUT.MAX_SIZE_TEST": "INPUT.IMAGE_SIZE or INPUT.SCALE",
+    "INPUT.CROP.ENABLED": "INPUT.CROP_SIZE",
+    "SOLVER.WARMUP_ITERS": "SOLVER.WARMUP_FRACTION",
+    "SOLVER.AMP.ENABLED": "MODEL.PRECISION",
+}
+
+
+def load_config(file: str, pairs: Sequence[str], trained: bool = False) -> tuple[CfgNode, ModelFile | None]:
+    """The file, then the settings stored in `MODEL.WEIGHTS`, then the pairs. Returns that model file too.
+
+    With `trained`, a model is needed, and the one in `OUTPUT_DIR` is the default.
+    """
+    if len(pairs) % 2:
+        raise InputError(f"Settings come in KEY VALUE pairs, after all flags; got: {' '.join(pairs)}")
+    typed = dict(zip(pairs[::2], pairs[1::2], strict=True))
+    cfg = get_cfg()
+    add_mcsam_config(cfg)
+    apply(cfg, _read(file), file)
+    apply(cfg, typed, "the command line")
+    if trained and not cfg.MODEL.WEIGHTS:
+        cfg.MODEL.WEIGHTS = str(Path(cfg.OUTPUT_DIR, FILE_NAME))
+        if not Path(cfg.MODEL.WEIGHTS).is_file():
+            raise InputError(f"There is no model at {cfg.MODEL.WEIGHTS}. Train first, or set MODEL.WEIGHTS.")
+    stored = ModelFile.read(Path(cfg.MODEL.WEIGHTS).expanduser()) if cfg.MODEL.WEIGHTS else None
+    if stored:
+        apply(cfg, {key: value for key, value in stored.settings.items() if key not in typed}, str(stored.path))
+    _check(cfg)
+    return cfg, stored
+
+
+def apply(cfg: CfgNode, values: Mapping[str, Any], source: str) -> None:
+    known = dict(_flatten(cfg))
+    for key, value in values.items():
+        if key not in known:
+            near = difflib.get_close_matches(key.upper(), known, n=1)
+            raise InputError(
+                f"Unknown key {key} in {source}. " + (f"Did you mean {near[0]}?" if near else "Remove it.")
+            )
+        value = _like(known[key], value)
+        if known[key] is not None and type(value) is not type(known[key]):
+            raise InputError(f"{key} in {source} is {value!r}. It takes a value such as {known[key]!r}.")
+        if key in _REPLACED and value != known[key]:
+            raise InputError(f"{key} in {source} would have no effect. Use {_REPLACED[key]}.")
+        *parents, name = key.split(".")
+        reduce(getattr, parents, cfg)[name] = value
+
+
+def _like(default: Any, value: Any) -> Any:
+    """Read a value as it is meant: 1 for 1.0, or one name for a list of names."""
+    if isinstance(default, str):
+        return str(value) if isinstance(value, int | float) else value
+    if isinstance(value, str):
+        with suppress(ValueError, SyntaxError):
+            value = ast.literal_eval(value.capitalize() if isinstance(default, bool) else value)
+    if isinstance(default, list | tuple):
+        return type(default)(value if isinstance(value, list | tuple) else [value])
+    return float(value) if isinstance(default, float) and type(value) is int else value
+
+
+def _read(file: str) -> dict[str, Any]:
+    if not file:
+        raise InputError("No config is given. Pass one, such as --config-file configs/fast.yaml.")
+    try:
+        return dict(_flatten(CfgNode.load_yaml_with_base(file, allow_unsafe=False)))
+    except (OSError, yaml.YAMLError, ValueError, TypeError, AttributeError, AssertionError, RecursionError) as error:
+        cause = " ".join(str(error).split())
+        raise InputError(f"Cannot read the config {file} ({cause}). Check its path and its YAML.") from error
+
+
+def _flatten(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in node.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _check(cfg: CfgNode) -> None:
+    values = dict(_flatten(cfg))
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    choices: dict[str, Sequence] = {
+        "MODEL.META_ARCHITECTURE": ["Mask2Former"],
+        "MODEL.BACKBONE.NAME": [name for name, _ in BACKBONE_REGISTRY],
+        "MODEL.DEVICE": ["cpu", "cuda", *gpus] if gpus else ["cpu"],
+        "MODEL.PRECISION": ["auto", "bf16", "fp32"],
+        "MODEL.SAM.VARIANT": list(VARIANTS),
+        "MODEL.MASK2FORMER.QUERIES": ["learned", "proposed"],
+        "INPUT.FORMAT": ["RGB"],
+        "INPUT.MIN_SIZE_TEST": [0],
+        "INPUT.RANDOM_FLIP": ["horizontal", "vertical", "none"],
+    }
+    for key, allowed in choices.items():
+        if values[key] not in allowed:
+            raise InputError(f"{key} is {values[key]!r}. Use {' or '.join(map(repr, allowed))}.")
+    head = "MODEL.MASK2FORMER."
+    ranges: dict[str, tuple[float, float]] = {
+        **dict.fromkeys((f"{head}{k}" for k in ("NUM_QUERIES", "HEADS", "QUERY_LAYERS", "WIDTH")), (1, 1e5)),
+        **dict.fromkeys(("SOLVER.IMS_PER_BATCH", "SOLVER.IMS_PER_PASS", "MODEL.LOSS.POINTS"), (1, 1e6)),
+        **dict.fromkeys(("SOLVER.MAX_ITER", "SOLVER.EPOCHS", "SOLVER.BASE_LR", "SOLVER.WEIGHT_DECAY"), (0, 1e9)),
+        **dict.fromkeys(("INPUT.IMAGE_SIZE", "INPUT.CROP_SIZE", "INPUT.CELL_SIZE"), (0, 8192)),
+        **dict.fromkeys(("SOLVER.WARMUP_FRACTION", "TEST.SCORE_THRESHOLD", "INPUT.LIGHT_JITTER"), (0, 1)),
+        "INPUT.SCALE": (0, 16),
+        "MODEL.SAM.DEPTH": (0, VARIANTS[cfg.MODEL.SAM.VARIANT].depth),
+        "MODEL.SAM.GLOBAL_SPAN": (1, 64),
+    }
+    for key, (low, high) in ranges.items():
+        if not low <= values[key] <= high:
+            raise InputError(f"{key} is {values[key]}. Use a value from {low} to {high:,.0f}.")
+    if values[f"{head}WIDTH"] % 32 or values[f"{head}WIDTH"] % values[f"{head}HEADS"]:
+        raise InputError(f"{head}WIDTH is {values[f'{head}WIDTH']}. Use a multiple of 32 and of {head}HEADS.")
+    if cfg.INPUT.IMAGE_SIZE and (cfg.INPUT.SCALE or cfg.INPUT.CROP_SIZE):
+        raise InputError("INPUT.IMAGE_SIZE trains on whole images. Set it to 0 to use INPUT.SCALE or INPUT.CROP_SIZE.")

@@ -1,0 +1,135 @@
+"""The training loop, with Detectron2's event writers."""
+
+import logging
+import math
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from detectron2.evaluation.testing import flatten_results_dict
+from detectron2.utils import comm
+from detectron2.utils.events import CommonMetricPrinter, EventStorage, EventWriter, JSONWriter, TensorboardXWriter
+
+from mcsam_d2.data.loader import batches
+from mcsam_d2.engine.checkpoints import save_checkpoint
+from mcsam_d2.engine.optimizer import build_optimizer, set_rate
+from mcsam_d2.engine.run import Run
+from mcsam_d2.engine.step import take_step
+from mcsam_d2.errors import InputError, some
+from mcsam_d2.evaluation.evaluator import evaluate
+from mcsam_d2.inference.model_file import FILE_NAME, save_model
+from mcsam_d2.modeling.precision import uses_bf16
+
+logger = logging.getLogger(__name__)
+
+_MOST_SKIPPED = 5  # Steps in a row.
+_REPORT_S = 20
+
+
+def train(run: Run) -> None:
+    """Train to the end of the schedule, save the model, and evaluate it."""
+    cfg, model = run.cfg, run.model.train()
+    optimizer, first, steps = build_optimizer(model, cfg), 0, cfg.SOLVER.MAX_ITER
+    if run.resumed:
+        optimizer.load_state_dict(run.resumed.training["optimizer"])
+        first = run.resumed.training["iteration"] + 1
+    _introduce(run, first)
+    data, skipped = batches(cfg, run.records, first), []
+    began, reported = time.monotonic(), -math.inf
+    with ExitStack() as stack, EventStorage(first) as storage:
+        writers = _writers(run, stack)
+        for step in range(first, steps):
+            storage.iter, start = step, time.monotonic()
+            batch = next(data)
+            loaded = time.monotonic()
+            torch.manual_seed(hash((cfg.SEED, step, comm.get_rank())))  # So that a resumed run draws the same numbers.
+            rate = set_rate(optimizer, cfg, step)
+            losses = take_step(model, optimizer, batch, cfg)
+            if math.isfinite(losses["total_loss"]):
+                skipped = []
+                storage.put_scalars(**losses, time=time.monotonic() - start, data_time=loaded - start)
+                storage.put_scalar("lr", rate, smoothing_hint=False)
+            else:
+                skipped.append(some(name for item in batch for name in item["file_names"]))
+                _report_skip(step, skipped)
+            if _is_due(step, cfg.SOLVER.CHECKPOINT_PERIOD, steps) and comm.is_main_process():
+                save_checkpoint(model, optimizer, cfg, step)
+            scored = _is_due(step, cfg.TEST.EVAL_PERIOD, steps) and step + 1 < steps
+            if scored:
+                _score(run, storage)
+            if scored or step + 1 == steps or time.monotonic() - reported > _REPORT_S:
+                reported = time.monotonic()
+                for writer in writers:
+                    writer.write()
+        if comm.is_main_process():
+            save_model(model, cfg, Path(cfg.OUTPUT_DIR, FILE_NAME))
+        minutes = (time.monotonic() - began) / 60
+        logger.info("Trained for %.1f minutes. The model is %s", minutes, Path(cfg.OUTPUT_DIR, FILE_NAME))
+        storage.iter = max(first, steps)
+        # As in Detectron2, the last line of metrics.json holds the final losses beside the scores.
+        for name, (value, _) in list(storage.latest_with_smoothing_hint().items()):
+            if "loss" in name:
+                storage.put_scalar(name, value)
+        _score(run, storage)
+        for writer in writers:
+            writer.write()
+
+
+def evaluate_only(run: Run) -> None:
+    with EventStorage() as storage:
+        _score(run, storage)
+        if comm.is_main_process():
+            writer = JSONWriter(str(Path(run.cfg.OUTPUT_DIR, "metrics.json")))
+            writer.write()
+            writer.close()
+
+
+def _score(run: Run, storage: EventStorage) -> None:
+    for dataset in run.test_sets:
+        results = evaluate(run.model, dataset, run.cfg)
+        for task, scores in results.items():
+            logger.info(
+                "%s %s: AP %.1f, AP50 %.1f, AP75 %.1f", dataset.name, task, *map(scores.get, ("AP", "AP50", "AP75"))
+            )
+        for key, value in flatten_results_dict({dataset.name: results} if run.test_sets[1:] else results).items():
+            if math.isfinite(value):  # A size or class without objects has no score, and JSON has no NaN.
+                storage.put_scalar(key, value, smoothing_hint=False)
+
+
+def _is_due(step: int, period: int, steps: int) -> bool:
+    return step + 1 == steps or (period > 0 and (step + 1) % period == 0)
+
+
+def _writers(run: Run, stack: ExitStack) -> list[EventWriter]:
+    if not comm.is_main_process():
+        return []
+    folder = run.cfg.OUTPUT_DIR
+    writers = [
+        CommonMetricPrinter(run.cfg.SOLVER.MAX_ITER),
+        JSONWriter(str(Path(folder, "metrics.json"))),
+        TensorboardXWriter(folder),
+    ]
+    for writer in writers:
+        stack.callback(writer.close)
+    return writers
+
+
+def _report_skip(step: int, skipped: list[str]) -> None:
+    if len(skipped) >= _MOST_SKIPPED:
+        raise InputError(
+            f"The loss was not finite in {len(skipped)} steps in a row, last on {skipped[-1]}. Saved checkpoints are "
+            "sound. Check those images, or lower SOLVER.BASE_LR."
+        )
+    logger.warning("Skipped step %d, whose loss or gradient was not finite, on %s.", step, skipped[-1])
+
+
+def _introduce(run: Run, first: int) -> None:
+    cfg = run.cfg
+    trained = sum(parameter.numel() for parameter in run.model.parameters() if parameter.requires_grad)
+    size = f"{cfg.INPUT.IMAGE_SIZE} px" if cfg.INPUT.IMAGE_SIZE else f"scale {cfg.INPUT.SCALE}"
+    precision = "bf16" if uses_bf16(cfg.MODEL.PRECISION, cfg.MODEL.DEVICE) else "fp32"
+    logger.info(
+        f"Training {trained / 1e6:.1f} M parameters on {cfg.MODEL.DEVICE} in {precision}: steps {first} to "
+        f"{cfg.SOLVER.MAX_ITER} of {cfg.SOLVER.IMS_PER_BATCH} images at {size}; classes {some(cfg.MODEL.CLASS_NAMES, 12)}"
+    )

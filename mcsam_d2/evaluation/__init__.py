@@ -1,0 +1,1 @@
+"""Scoring with Detectron2's evaluator."""

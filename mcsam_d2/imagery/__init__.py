@@ -1,0 +1,1 @@
+"""Reading and resizing images. No torch."""

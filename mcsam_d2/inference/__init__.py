@@ -1,0 +1,1 @@
+"""The model file, prediction and drawing."""

@@ -1,0 +1,101 @@
+"""The model file: everything but the frozen SAM, with the settings that rebuild the model.
+
+`model.safetensors` and the `.pth` checkpoints hold the same tensors and the same JSON header.
+"""
+
+import json
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from detectron2.config import CfgNode
+from torch import Tensor, nn
+
+from mcsam_d2.errors import InputError
+from mcsam_d2.files import replacing
+from mcsam_d2.modeling.sam.weights import mismatch, read_tensors
+
+FORMAT_VERSION = 1
+FILE_NAME = "model.safetensors"
+HEADER_KEY = "mcsam_d2"
+_BASE_PREFIX = "backbone.encoder.sam."
+
+# All that a file may set. No path, address or device is among them.
+_SETTINGS = (
+    *(f"MODEL.{key}" for key in ("META_ARCHITECTURE", "BACKBONE.NAME", "CLASS_NAMES", "CLASS_IDS")),
+    *(f"MODEL.{key}" for key in ("PIXEL_MEAN", "PIXEL_STD")),
+    *(f"MODEL.SAM.{key}" for key in ("VARIANT", "DEPTH", "GLOBAL_SPAN", "AGGREGATOR_WIDTH", "DETAIL_WIDTH")),
+    *(f"MODEL.SAM.MONA.{key}" for key in ("FIRST_BLOCK", "WIDTH")),
+    *(f"MODEL.MASK2FORMER.{key}" for key in ("QUERIES", "NUM_QUERIES", "WIDTH", "HEADS")),
+    *(f"MODEL.MASK2FORMER.{key}" for key in ("PIXEL_LAYERS", "PIXEL_FFN", "QUERY_LAYERS", "QUERY_FFN")),
+    *(f"INPUT.{key}" for key in ("FORMAT", "IMAGE_SIZE", "SCALE")),
+)
+
+
+@dataclass
+class ModelFile:
+    path: Path
+    settings: dict[str, Any]
+    base_fingerprint: str
+    tensors: dict[str, Tensor]
+    training: dict[str, Any]  # The rest of a checkpoint; empty for a safetensors file.
+
+    @classmethod
+    def read(cls, path: Path) -> "ModelFile":
+        """Read a `.safetensors` file, a checkpoint, or the model in a training folder."""
+        if path.is_dir():
+            path /= FILE_NAME
+        tensors, rest = read_tensors(path), {}
+        if path.suffix == ".safetensors":
+            with safetensors.safe_open(path, "pt") as file:
+                text = (file.metadata() or {}).get(HEADER_KEY)
+        else:
+            rest = tensors
+            tensors, text = rest.pop("model", {}), rest.pop(HEADER_KEY, None)
+        try:
+            header = json.loads(str(text))
+            if header["format_version"] > FORMAT_VERSION:
+                raise InputError(f"{path} has format version {header['format_version']}. Upgrade mcsam_d2 to open it.")
+            settings = {key: value for key, value in header["settings"].items() if key in _SETTINGS}
+            return cls(path, settings, header["base_fingerprint"], tensors, rest)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise InputError(
+                f"{path} is not a model trained by mcsam_d2. MODEL.WEIGHTS takes a run's {FILE_NAME} or checkpoint; "
+                "SAM's own weights go in MODEL.SAM.WEIGHTS."
+            ) from None
+
+    def load_into(self, model: nn.Module) -> None:
+        """The base and this file must together cover every key."""
+        if self.base_fingerprint != _base_fingerprint(model):
+            raise InputError(
+                f"{self.path} was trained on other SAM weights ({self.base_fingerprint}, not "
+                f"{_base_fingerprint(model)}). Set MODEL.SAM.WEIGHTS to those."
+            )
+        if problem := mismatch(own_tensors(model), self.tensors):
+            raise InputError(f"{self.path} does not fit the model ({problem}). Leave its MODEL settings as they were.")
+        model.load_state_dict(self.tensors, strict=False)
+
+
+def settings_of(cfg: CfgNode) -> dict[str, Any]:
+    return json.loads(json.dumps({key: reduce(getattr, key.split("."), cfg) for key in _SETTINGS}))
+
+
+def header(model: nn.Module, cfg: CfgNode) -> dict[str, str]:
+    fields = {"format_version": FORMAT_VERSION, "base_fingerprint": _base_fingerprint(model)}
+    return {HEADER_KEY: json.dumps({**fields, "settings": settings_of(cfg)})}
+
+
+def own_tensors(model: nn.Module) -> dict[str, Tensor]:
+    state = model.state_dict()
+    return {key: tensor.cpu().contiguous() for key, tensor in state.items() if not key.startswith(_BASE_PREFIX)}
+
+
+def save_model(model: nn.Module, cfg: CfgNode, path: Path) -> None:
+    with replacing(path) as file:
+        file.write(safetensors.torch.save(own_tensors(model), header(model, cfg)))
+
+
+def _base_fingerprint(model: nn.Module) -> str:
+    return getattr(model.backbone, "base_fingerprint", "")

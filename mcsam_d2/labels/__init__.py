@@ -1,0 +1,1 @@
+"""Label readers, which all give Detectron2 records. No torch."""

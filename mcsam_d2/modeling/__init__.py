@@ -1,0 +1,1 @@
+"""Plain torch modules, and the thin shells that register them with Detectron2."""

@@ -1,0 +1,27 @@
+"""Small layers that the backbone and the decoders share."""
+
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+
+class ChannelNorm(nn.LayerNorm):
+    """LayerNorm over the channels of `(B, C, H, W)`. Each pixel stands alone, so crops and whole images agree."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+def make_norm(kind: str, channels: int) -> nn.Module:
+    return nn.GroupNorm(32, channels) if kind == "GN" else ChannelNorm(channels)
+
+
+def conv_norm_relu(inputs: int, outputs: int, size: int, stride: int = 1, norm: str = "LN") -> nn.Sequential:
+    conv = nn.Conv2d(inputs, outputs, size, stride, padding=(size - stride + 1) // 2, bias=norm == "LN")
+    return nn.Sequential(conv, make_norm(norm, outputs), nn.ReLU())
+
+
+def mlp(*widths: int) -> nn.Sequential:
+    """Linear layers of the given widths, with a ReLU between each two."""
+    layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
+    return nn.Sequential(*layers[:-1])

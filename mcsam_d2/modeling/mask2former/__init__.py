@@ -1,0 +1,1 @@
+"""Mask2Former: the pixel decoder, learned or proposed queries, their losses and post-processing."""

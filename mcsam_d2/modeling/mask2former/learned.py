@@ -1,0 +1,72 @@
+"""The paper's queries: learned embeddings that attend inside their own predicted masks.
+
+Shapes: B images, Q queries, K classes, C channels.
+"""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mcsam_d2.modeling.mask2former.hungarian import hungarian_losses
+from mcsam_d2.modeling.mask2former.positions import sine_codes
+from mcsam_d2.modeling.mask2former.query_decoder import QueryDecoder
+from mcsam_d2.modeling.mask2former.structures import Candidates, LossSettings, Targets
+
+
+class LearnedQueries(nn.Module):
+    def __init__(
+        self, *, classes: int, queries: int, width: int, heads: int, hidden: int, layers: int, loss: LossSettings
+    ) -> None:
+        super().__init__()
+        self.loss = loss
+        self.queries = nn.Parameter(torch.randn(queries, width))
+        self.query_codes = nn.Parameter(torch.randn(queries, width))
+        self.decoder = QueryDecoder(
+            width=width, heads=heads, hidden=hidden, layers=layers, logits=classes + 1, self_attention=True
+        )
+
+    def forward(self, features: Tensor, levels: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
+        """Class logits `(B, Q, K + 1)` and mask embeddings `(B, Q, C)`, before the first layer and after each."""
+        keys = [level.flatten(2).mT + code for level, code in zip(levels, self.decoder.level_codes, strict=True)]
+        codes = [sine_codes(*level.shape[2:], level.shape[1], level.device) for level in levels]
+        # Resizing is linear, so resizing the features once equals resizing every layer's masks.
+        coarse = [F.interpolate(features.detach(), level.shape[2:], mode="bilinear").flatten(2) for level in levels]
+        x = self.queries.expand(len(features), -1, -1)
+        outputs = [self.decoder(x)]
+        for index, layer in enumerate(self.decoder.layers):
+            level = index % len(levels)
+            allowed = outputs[-1][1].detach() @ coarse[level] >= 0
+            allowed |= ~allowed.any(-1, keepdim=True)  # A query with an empty mask sees everything.
+            x = layer(x, self.query_codes, keys[level], codes[level], allowed)
+            outputs.append(self.decoder(x))
+        return outputs
+
+    def losses(
+        self, features: Tensor, levels: list[Tensor], targets: list[Targets], objects_per_image: float
+    ) -> dict[str, Tensor]:
+        """Each loss, summed over the supervised layers."""
+        outputs = self(features, levels)
+        totals: dict[str, Tensor] = {}
+        with torch.autocast(features.device.type, enabled=False):
+            features = features.float()
+            for output in outputs:
+                for name, loss in hungarian_losses(*output, features, targets, self.loss, objects_per_image).items():
+                    totals[name] = totals.get(name, 0) + loss
+        return totals
+
+    def candidates(self, features: Tensor, levels: list[Tensor], threshold: float) -> list[Candidates]:
+        """The best pairs of query and class, at most as many as there are queries."""
+        found = []
+        for logits, embeddings, feature in zip(*self(features, levels)[-1], features, strict=True):
+            probabilities = logits.softmax(-1)[:, :-1]
+            scores, pairs = probabilities.flatten().topk(len(logits))
+            scores, pairs = scores[scores >= threshold], pairs[scores >= threshold]
+            queries, classes = torch.unravel_index(pairs, probabilities.shape)
+            found.append(Candidates(classes, scores, partial(_mask_logits, embeddings[queries], feature.float())))
+        return found
+
+
+def _mask_logits(embeddings: Tensor, features: Tensor, part: slice) -> Tensor:
+    return torch.einsum("qc,chw->qhw", embeddings[part], features)

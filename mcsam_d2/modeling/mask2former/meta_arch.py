@@ -1,0 +1,172 @@
+"""Mask2Former as a Detectron2 meta-architecture."""
+
+import logging
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from detectron2.config import CfgNode, configurable
+from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.modeling import META_ARCH_REGISTRY, Backbone, build_backbone
+from detectron2.structures import BitMasks, Boxes, Instances, PolygonMasks
+from detectron2.utils.logger import log_first_n
+from torch import Tensor, nn
+
+from mcsam_d2.imagery.sizing import Sizing, resize
+from mcsam_d2.modeling.mask2former.learned import LearnedQueries
+from mcsam_d2.modeling.mask2former.pixel_decoder import PixelDecoder
+from mcsam_d2.modeling.mask2former.postprocess import distinct, draw_masks
+from mcsam_d2.modeling.mask2former.proposed import ProposedQueries
+from mcsam_d2.modeling.mask2former.structures import Candidates, LossSettings, Targets
+from mcsam_d2.modeling.masks import BoxedMasks
+from mcsam_d2.modeling.precision import uses_bf16
+
+_REPEAT_IOU = 0.5
+
+
+@META_ARCH_REGISTRY.register()
+class Mask2Former(nn.Module):
+    """Takes and returns Detectron2's standard dicts, on any backbone with four maps at strides 4 to 32.
+
+    In prediction it resizes each image to the size that it was trained at, and its results are on the CPU.
+    """
+
+    pixel_mean: Tensor
+    pixel_std: Tensor
+    trained_scale: Tensor
+
+    @configurable
+    def __init__(
+        self,
+        *,
+        backbone: Backbone,
+        pixel_decoder: PixelDecoder,
+        queries: LearnedQueries | ProposedQueries,
+        sizing: Sizing,
+        pixel_mean: list[float],
+        pixel_std: list[float],
+        most_objects: int,
+        threshold: float,
+        bf16: bool,
+    ) -> None:
+        super().__init__()
+        self.backbone, self.pixel_decoder, self.queries = backbone, pixel_decoder, queries
+        self.sizing, self.most_objects, self.threshold, self.bf16 = sizing, most_objects, threshold, bf16
+        shapes = backbone.output_shape()
+        self.level_names = sorted(shapes, key=lambda name: shapes[name].stride)[:4]
+        self.register_buffer("pixel_mean", torch.tensor(pixel_mean).view(-1, 1, 1), persistent=False)
+        self.register_buffer("pixel_std", torch.tensor(pixel_std).view(-1, 1, 1), persistent=False)
+        # Stored with the weights, for loaders such as DefaultPredictor whose config leaves the scale to the data.
+        self.register_buffer("trained_scale", torch.tensor(sizing.scale or 1.0, dtype=torch.float64))
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        options = cfg.MODEL.MASK2FORMER
+        backbone = build_backbone(cfg)
+        shapes = sorted(backbone.output_shape().values(), key=lambda shape: shape.stride)[:4]
+        proposed = options.QUERIES == "proposed"
+        return {
+            "backbone": backbone,
+            "pixel_decoder": PixelDecoder(
+                [shape.channels for shape in shapes],
+                width=options.WIDTH,
+                heads=options.HEADS,
+                hidden=options.PIXEL_FFN,
+                layers=options.PIXEL_LAYERS,
+                local=proposed,
+                checkpointing=cfg.MODEL.ACTIVATION_CHECKPOINTING,
+            ),
+            "queries": (ProposedQueries if proposed else LearnedQueries)(
+                classes=len(cfg.MODEL.CLASS_NAMES or _catalog_classes(cfg)),
+                queries=options.NUM_QUERIES,
+                width=options.WIDTH,
+                heads=options.HEADS,
+                hidden=options.QUERY_FFN,
+                layers=options.QUERY_LAYERS,
+                loss=LossSettings(**{key.lower(): value for key, value in cfg.MODEL.LOSS.items()}),
+            ),
+            "sizing": Sizing(cfg.INPUT.IMAGE_SIZE, cfg.INPUT.SCALE),
+            "pixel_mean": cfg.MODEL.PIXEL_MEAN,
+            "pixel_std": cfg.MODEL.PIXEL_STD,
+            "most_objects": options.NUM_QUERIES,
+            "threshold": cfg.TEST.SCORE_THRESHOLD,
+            "bf16": uses_bf16(cfg.MODEL.PRECISION, cfg.MODEL.DEVICE),
+        }
+
+    @property
+    def device(self) -> torch.device:
+        return self.pixel_mean.device
+
+    def forward(self, batched_inputs: list[dict], objects_per_image: float | None = None) -> Any:
+        """Losses in training, else one `{"instances": Instances}` for each image.
+
+        `objects_per_image` is the mean over a whole accumulated step, of which this batch is a part.
+        """
+        images = [x["image"] if self.training else self._at_working_size(x) for x in batched_inputs]
+        pyramid = self.backbone(self._batch(images))
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
+            features, levels = self.pixel_decoder([pyramid[name] for name in self.level_names])
+            if self.training:
+                targets = [self._targets(x) for x in batched_inputs]
+                if objects_per_image is None:
+                    objects_per_image = sum(len(target.classes) for target in targets) / len(targets)
+                return self.queries.losses(features, levels, targets, objects_per_image)
+            with torch.no_grad():
+                found = self.queries.candidates(features, levels, self.threshold)
+        results = zip(found, images, batched_inputs, strict=True)
+        return [{"instances": self._instances(c, image.shape[1:], _original_hw(x))} for c, image, x in results]
+
+    def _at_working_size(self, item: dict) -> Tensor:
+        sizing = Sizing(self.sizing.square_px, self.sizing.scale or self.trained_scale.item())
+        pixels = resize(item["image"].permute(1, 2, 0).cpu().numpy(), sizing.working_hw(*_original_hw(item)))
+        return torch.from_numpy(pixels).permute(2, 0, 1)
+
+    def _batch(self, images: list[Tensor]) -> Tensor:
+        height, width = (max(self.sizing.square_px, *(image.shape[axis] for image in images)) for axis in (1, 2))
+        height, width = height + -height % 32, width + -width % 32
+        normalised = ((image.to(self.device) - self.pixel_mean) / self.pixel_std for image in images)
+        return torch.stack([F.pad(x, (0, width - x.shape[2], 0, height - x.shape[1])) for x in normalised])
+
+    def _targets(self, item: dict) -> Targets:
+        instances = item["instances"]
+        masks = instances.gt_masks if len(instances) else BoxedMasks.from_patches([])
+        if isinstance(masks, PolygonMasks):
+            masks = BitMasks.from_polygon_masks(masks, *instances.image_size)
+        if isinstance(masks, BitMasks):
+            masks = BoxedMasks.from_dense(masks.tensor)
+        ignored = item.get("ignored_xyxy", torch.zeros(0, 4))
+        return Targets(
+            instances.gt_classes.to(self.device),
+            instances.gt_boxes.tensor.to(self.device),
+            masks,
+            ignored.to(self.device),
+        )
+
+    @torch.no_grad()
+    def _instances(self, found: Candidates, input_hw: tuple[int, int], output_hw: tuple[int, int]) -> Instances:
+        if len(found.scores) == self.most_objects and found.scores.min() > 0.3:
+            message = f"An image used all {self.most_objects} queries and may hold more objects: see NUM_QUERIES."
+            log_first_n(logging.WARNING, message, name=__name__)
+        masks, confidences = draw_masks(found, input_hw, output_hw)
+        scores, classes = found.scores.cpu() * confidences, found.classes.cpu()
+        keep = scores.argsort(descending=True, stable=True)
+        keep = keep[(confidences[keep] > 0) & (scores[keep] >= self.threshold)]
+        if isinstance(self.queries, ProposedQueries):  # Matching teaches learned queries not to repeat each other.
+            keep = keep[distinct(masks[keep], classes[keep], _REPEAT_IOU)]
+        masks = masks[keep]
+        return Instances(
+            output_hw,
+            pred_boxes=Boxes(masks.boxes_xyxy.float()),
+            scores=scores[keep],
+            pred_classes=classes[keep],
+            pred_masks=masks.dense(*output_hw),
+        )
+
+
+def _original_hw(item: dict) -> tuple[int, int]:
+    return item.get("height", item["image"].shape[1]), item.get("width", item["image"].shape[2])
+
+
+def _catalog_classes(cfg: CfgNode) -> list[str]:
+    DatasetCatalog.get(cfg.DATASETS.TRAIN[0])  # COCO sets fill in their metadata when they load.
+    return MetadataCatalog.get(cfg.DATASETS.TRAIN[0]).thing_classes

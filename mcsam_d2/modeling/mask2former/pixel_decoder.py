@@ -1,0 +1,101 @@
+"""Mask2Former's pixel decoder: deformable attention over strides 32, 16 and 8, then one FPN step to stride 4.
+
+Shapes: B images, S tokens over all levels, C channels.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from mcsam_d2.modeling.layers import conv_norm_relu, make_norm, mlp
+from mcsam_d2.modeling.mask2former.positions import cell_centres, sine_codes
+from mcsam_d2.ops import ms_deform_attn
+
+LEVELS = 3
+_POINTS = 4
+
+
+class DeformableLayer(nn.Module):
+    def __init__(self, width: int, heads: int, hidden: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.offsets = nn.Linear(width, heads * LEVELS * _POINTS * 2)
+        self.weights = nn.Linear(width, heads * LEVELS * _POINTS)
+        self.value = nn.Linear(width, width)
+        self.output = nn.Linear(width, width)
+        self.attention_norm = nn.LayerNorm(width)
+        self.ffn = mlp(width, hidden, width)
+        self.ffn_norm = nn.LayerNorm(width)
+        for name, parameter in self.named_parameters():
+            if name.startswith(("offsets", "weights")):
+                nn.init.zeros_(parameter)
+            elif parameter.dim() > 1:
+                nn.init.xavier_uniform_(parameter)
+        # Each head starts out looking along its own direction, 1 to 4 cells away.
+        angles = torch.arange(heads) * (2 * math.pi / heads)
+        directions = F.normalize(torch.stack([angles.cos(), angles.sin()], -1), p=math.inf, dim=-1)
+        reach = directions[:, None, None] * torch.arange(1, _POINTS + 1)[:, None]
+        self.offsets.bias.data.copy_(reach.expand(heads, LEVELS, _POINTS, 2).flatten())
+
+    def forward(self, x: Tensor, codes: Tensor, centres: Tensor, shapes: list[tuple[int, int]]) -> Tensor:
+        """`x (B, S, C)`; `codes (S, C)` and `centres (S, 2)` are the tokens' positions."""
+        query = x + codes
+        by_point = (*x.shape[:2], self.heads, LEVELS, _POINTS)
+        cell = centres.new_tensor([(1 / w, 1 / h) for h, w in shapes])[:, None]
+        locations = torch.addcmul(centres[:, None, None, None], self.offsets(query).float().view(*by_point, 2), cell)
+        weights = self.weights(query).unflatten(-1, (self.heads, -1)).softmax(-1, torch.float32).view(by_point)
+        gathered = ms_deform_attn(self.value(x).unflatten(-1, (self.heads, -1)), shapes, locations, weights)
+        x = self.attention_norm(x + self.output(gathered))
+        return self.ffn_norm(x + self.ffn(x))
+
+
+class PixelDecoder(nn.Module):
+    """`channels` lists the pyramid's widths from stride 4 to 32.
+
+    `local` leaves out what depends on the whole image (position codes, GroupNorm), for models that train on crops.
+    """
+
+    def __init__(
+        self,
+        channels: list[int],
+        *,
+        width: int,
+        heads: int,
+        hidden: int,
+        layers: int,
+        local: bool = False,
+        checkpointing: bool = False,
+    ) -> None:
+        super().__init__()
+        self.local, self.checkpointing = local, checkpointing
+        norm = "LN" if local else "GN"
+        self.inputs = nn.ModuleList(
+            nn.Sequential(nn.Conv2d(c, width, 1), make_norm(norm, width)) for c in reversed(channels[1:])
+        )
+        self.level_codes = nn.Parameter(torch.randn(LEVELS, width))
+        self.layers = nn.ModuleList(DeformableLayer(width, heads, hidden) for _ in range(layers))
+        self.lateral = nn.Sequential(nn.Conv2d(channels[0], width, 1, bias=False), make_norm(norm, width))
+        self.smooth = conv_norm_relu(width, width, 3, norm=norm)
+        self.mask_features = nn.Conv2d(width, width, 1)
+
+    def forward(self, pyramid: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """Return the mask features at stride 4, and the maps at strides 32, 16 and 8."""
+        maps = [project(x) for project, x in zip(self.inputs, reversed(pyramid[1:]), strict=True)]
+        shapes = [(x.shape[2], x.shape[3]) for x in maps]
+        x = torch.cat([level.flatten(2).mT for level in maps], 1).float()
+        centres = torch.cat([cell_centres(h, w, x.device) for h, w in shapes])
+        codes = torch.cat([code.expand(h * w, -1) for code, (h, w) in zip(self.level_codes, shapes, strict=True)])
+        if not self.local:
+            codes = codes + torch.cat([sine_codes(h, w, x.shape[2], x.device) for h, w in shapes])
+        for layer in self.layers:
+            if self.checkpointing and torch.is_grad_enabled():
+                x = checkpoint(layer, x, codes, centres, shapes, use_reentrant=False)
+            else:
+                x = layer(x, codes, centres, shapes)
+        parts = zip(x.split([h * w for h, w in shapes], 1), shapes, strict=True)
+        levels = [part.contiguous().unflatten(1, shape).permute(0, 3, 1, 2) for part, shape in parts]
+        fine = self.lateral(pyramid[0]) + F.interpolate(levels[-1], pyramid[0].shape[2:], mode="bilinear")
+        return self.mask_features(self.smooth(fine)), levels

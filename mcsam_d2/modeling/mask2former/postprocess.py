@@ -1,0 +1,80 @@
+"""From mask logits at stride 4 to masks at the image's own size, upsampled only inside their boxes, in fp32."""
+
+import math
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+from torchvision.ops import box_iou
+
+from mcsam_d2.modeling.mask2former.structures import MASK_STRIDE, Candidates
+from mcsam_d2.modeling.masks import BoxedMasks, trim
+
+_CELLS_AT_ONCE = 1 << 22
+_SPECK_SHARE = 0.1  # A part under this share of the largest one does not stretch the box.
+
+
+def draw_masks(
+    candidates: Candidates, input_hw: tuple[int, int], output_hw: tuple[int, int]
+) -> tuple[BoxedMasks, Tensor]:
+    """Each candidate's mask in output pixels, and its mean probability (0 for an empty mask), on the CPU.
+
+    `input_hw` is the part of the padded input that the image fills.
+    """
+    rows, columns = (math.ceil(side / MASK_STRIDE) for side in input_hw)
+    cell_hw = tuple(MASK_STRIDE * out / side for out, side in zip(output_hw, input_hw, strict=True))
+    step = max(1, _CELLS_AT_ONCE // (rows * columns))
+    patches, confidences = [], []
+    for start in range(0, len(candidates.scores), step):
+        for logits in candidates.mask_logits(slice(start, start + step))[:, :rows, :columns].cpu().numpy():
+            fine, x, y = _upsample(logits, cell_hw, output_hw)
+            covered = fine > 0
+            patches.append(trim(covered.view(np.uint8) * np.uint8(255), x, y))
+            confidences.append(float(np.mean(1 / (1 + np.exp(-fine[covered])))) if covered.any() else 0.0)
+    return BoxedMasks.from_patches(patches), torch.tensor(confidences)
+
+
+def _upsample(
+    logits: np.ndarray, cell_hw: tuple[float, ...], output_hw: tuple[int, int]
+) -> tuple[np.ndarray, int, int]:
+    """Bilinear logits around the mask's main parts, and the x, y where they start."""
+    covered, x, y = trim((logits > 0).view(np.uint8), 0, 0)
+    if not covered.size:
+        return logits[:0, :0], 0, 0
+    parts = cv2.connectedComponentsWithStats(covered)[2][1:]  # left, top, width, height, area
+    parts = parts[parts[:, 4] >= _SPECK_SHARE * parts[:, 4].max()]
+    first, last = parts[:, :2].min(0) + (x, y), (parts[:, :2] + parts[:, 2:4]).max(0) + (x, y)
+    spans = []
+    for axis in (0, 1):
+        cell, cells = cell_hw[axis], logits.shape[axis]
+        # The sign changes before the centre of the next cell.
+        start = max(0, math.floor((first[1 - axis] - 0.5) * cell))
+        stop = min(output_hw[axis], math.ceil((last[1 - axis] + 0.5) * cell))
+        at = np.clip((np.arange(start, stop) + 0.5) / cell - 0.5, 0, cells - 1)
+        low = at.astype(int)
+        spans.append((start, low, np.minimum(low + 1, cells - 1), (at - low).astype(np.float32)))
+    (y, top, bottom, down), (x, left, right, across) = spans
+    strip = logits[top] + (logits[bottom] - logits[top]) * down[:, None]
+    return strip[:, left] + (strip[:, right] - strip[:, left]) * across, x, y
+
+
+def distinct(masks: BoxedMasks, classes: Tensor, most_iou: float) -> list[int]:
+    """Of masks in falling order of score, those that do not repeat a better one of their class."""
+    near = (box_iou(masks.boxes_xyxy, masks.boxes_xyxy) > most_iou / 2) & (classes[:, None] == classes)
+    boxes, crops = masks.boxes_xyxy.numpy(), masks.crops
+    areas = [np.count_nonzero(crop) for crop in crops]
+    repeated = set()
+    for i, j in near.triu(1).nonzero().tolist():
+        if i in repeated or j in repeated:
+            continue
+        shared = np.concatenate([np.maximum(boxes[i], boxes[j])[:2], np.minimum(boxes[i], boxes[j])[2:]])
+        a, b = (_window(crops[k], shared - np.tile(boxes[k, :2], 2)) for k in (i, j))
+        overlap = np.count_nonzero(a & b)
+        if overlap > most_iou * (areas[i] + areas[j] - overlap):
+            repeated.add(j)
+    return [i for i in range(len(masks)) if i not in repeated]
+
+
+def _window(crop: np.ndarray, box_xyxy: np.ndarray) -> np.ndarray:
+    return crop[box_xyxy[1] : box_xyxy[3], box_xyxy[0] : box_xyxy[2]]

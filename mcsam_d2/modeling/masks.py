@@ -1,0 +1,83 @@
+"""Instance masks that are stored only inside their boxes."""
+
+import mmap
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_POINTS_AT_ONCE = 1 << 20
+
+
+class BoxedMasks:
+    """`crops[i]` is a uint8 `(h, w)` patch, 255 where fully covered, that fills the pixel box `boxes_xyxy[i]`.
+
+    It can be a field of Detectron2's `Instances`.
+    """
+
+    def __init__(self, crops: Sequence[np.ndarray], boxes_xyxy: Tensor) -> None:
+        self.crops = list(crops)
+        self.boxes_xyxy = boxes_xyxy
+
+    @classmethod
+    def from_patches(cls, patches: Iterable[tuple[np.ndarray, int, int]]) -> "BoxedMasks":
+        """From (uint8 patch, x, y of its top-left corner)."""
+        patches = list(patches)
+        boxes = [(x, y, x + patch.shape[1], y + patch.shape[0]) for patch, x, y in patches]
+        crops = [patch.copy() for patch, _, _ in patches]
+        return cls(crops, torch.tensor(boxes, dtype=torch.int64).view(-1, 4))
+
+    @classmethod
+    def from_dense(cls, masks: Tensor) -> "BoxedMasks":
+        """From boolean `(N, H, W)`."""
+        return cls.from_patches(trim(mask.astype(np.uint8) * 255, 0, 0) for mask in masks.cpu().numpy())
+
+    def __len__(self) -> int:
+        return len(self.crops)
+
+    def __getitem__(self, index: Any) -> "BoxedMasks":
+        chosen = torch.arange(len(self))[index].view(-1).tolist()
+        return BoxedMasks([self.crops[i] for i in chosen], self.boxes_xyxy[chosen])
+
+    def sample(self, points_xy: Tensor, which: Tensor) -> Tensor:
+        """Coverage `(N, P)` from 0 to 1 of the masks `which (N,)`, bilinear, at `points_xy (N or 1, P, 2)` in pixels."""
+        device = points_xy.device
+        # One buffer holds every crop with a rim of zeros, onto which all points outside the box are clamped.
+        rimmed = [np.pad(crop, (1, 2)).ravel() for crop in self.crops]
+        buffer = torch.from_numpy(np.concatenate([np.zeros(0, np.uint8), *rimmed])).to(device)
+        starts = torch.tensor([0] + [len(crop) for crop in rimmed]).cumsum(0).to(device)[which, None]
+        boxes = self.boxes_xyxy.to(device)[which, None]
+        step = max(1, _POINTS_AT_ONCE // points_xy.shape[1])
+        chunks = zip(*(x.split(step) for x in (points_xy.expand(len(which), -1, -1), boxes, starts)), strict=True)
+        return torch.cat([_bilinear(buffer, *chunk) for chunk in chunks])
+
+    def dense(self, height: int, width: int) -> Tensor:
+        """Boolean `(N, height, width)`, as Detectron2 expects. Only the pages that a box touches take memory."""
+        size = len(self) * height * width
+        pages = mmap.mmap(-1, size + 1, access=mmap.ACCESS_COPY)
+        masks = torch.frombuffer(pages, dtype=torch.bool)[:size].view(len(self), height, width)
+        for mask, crop, (x0, y0, x1, y1) in zip(masks.numpy(), self.crops, self.boxes_xyxy.tolist(), strict=True):
+            mask[y0:y1, x0:x1] = crop > 127
+        return masks
+
+
+def trim(patch: np.ndarray, x: int, y: int, above: int = 0) -> tuple[np.ndarray, int, int]:
+    """Cut a patch at (x, y) down to the box of its values over `above`. With none, the result has no pixels."""
+    covered = patch > above
+    rows, columns = np.flatnonzero(covered.any(1)), np.flatnonzero(covered.any(0))
+    if not len(rows):
+        return patch[:0, :0], x, y
+    return patch[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1], x + int(columns[0]), y + int(rows[0])
+
+
+def _bilinear(buffer: Tensor, points_xy: Tensor, boxes: Tensor, starts: Tensor) -> Tensor:
+    sizes = boxes[..., 2:] - boxes[..., :2]
+    local = (points_xy - boxes[..., :2] + 0.5).clamp(min=0).minimum(sizes + 1)
+    cell = local.long()
+    right, down = (local - cell).unbind(-1)
+    row = sizes[..., 0] + 3
+    at = starts + cell[..., 1] * row + cell[..., 0]
+    upper, lower = (buffer[i].float().lerp(buffer[i + 1].float(), right) for i in (at, at + row))
+    return upper.lerp(lower, down) / 255

@@ -1,0 +1,1 @@
+"""SAM's image encoder with Mona adapters, the feature aggregator and the pyramid."""

@@ -1,0 +1,38 @@
+"""The multi-cognitive visual adapter (Eq. 1 of the MC-SAM SEG paper)."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_FILTER_SIZES = (3, 5, 7)
+
+
+class Mona(nn.Module):
+    """`x + Up(Dropout(GELU(Mix(Down(LN(x) * s1 + x * s2)))))` on `(B, H, W, C)`. Eq. 1 leaves the outer residual out."""
+
+    def __init__(self, channels: int, width: int = 64, dropout: float = 0.1) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(channels)
+        self.s1 = nn.Parameter(torch.full((channels,), 1e-6))
+        self.s2 = nn.Parameter(torch.ones(channels))
+        self.down = nn.Linear(channels, width)
+        self.filters = nn.ModuleList(nn.Conv2d(width, width, size, groups=width) for size in _FILTER_SIZES)
+        self.mix = nn.Linear(width, width)
+        self.dropout = nn.Dropout(dropout)
+        self.up = nn.Linear(width, channels)
+        # The original Mona starts at random; from zero, step 0 equals SAM exactly.
+        nn.init.zeros_(self.up.weight)
+        nn.init.zeros_(self.up.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # s1 folds into the norm, which saves a pass over the wide stream.
+        normed = F.layer_norm(x, x.shape[-1:], self.norm.weight * self.s1, self.norm.bias * self.s1, self.norm.eps)
+        y = self.down(torch.addcmul(normed, x, self.s2))
+        y = F.conv2d(y.permute(0, 3, 1, 2), *self._folded_filter(), padding=3, groups=y.shape[-1]).permute(0, 2, 3, 1)
+        return x + self.up(self.dropout(F.gelu(y + self.mix(y))))
+
+    def _folded_filter(self) -> tuple[Tensor, Tensor]:
+        """The mean of the three depthwise filters and their skip, as one 7 x 7 filter and its bias."""
+        weights = [F.pad(f.weight, [(7 - size) // 2] * 4) for f, size in zip(self.filters, _FILTER_SIZES, strict=True)]
+        skip = F.pad(torch.ones_like(weights[0][..., :1, :1]), [3] * 4)
+        return torch.stack(weights).mean(0) + skip, torch.stack([f.bias for f in self.filters]).mean(0)

@@ -1,0 +1,51 @@
+import pytest
+
+from helpers import CONFIGS, ROOT
+from mcsam_d2.engine.settings import load_config
+from mcsam_d2.errors import InputError
+
+
+@pytest.mark.parametrize("file", sorted((ROOT / "configs").rglob("*.yaml")), ids=lambda file: file.name)
+def test_shipped_configs_load(file):
+    assert load_config(str(file), [])[0].MODEL.BACKBONE.NAME == "build_sam_backbone"
+
+
+def test_the_papers_config_has_the_papers_values():
+    cfg, _ = load_config(str(CONFIGS["learned"]), [])
+    solver, head, sam = cfg.SOLVER, cfg.MODEL.MASK2FORMER, cfg.MODEL.SAM
+    assert (solver.IMS_PER_BATCH, solver.EPOCHS, solver.BASE_LR, solver.WEIGHT_DECAY) == (64, 300, 1e-4, 1e-3)
+    assert (head.QUERIES, head.WIDTH, head.PIXEL_LAYERS, head.QUERY_LAYERS) == ("learned", 256, 6, 9)
+    assert (cfg.INPUT.IMAGE_SIZE, sam.DEPTH, sam.MONA.FIRST_BLOCK, sam.DETAIL_WIDTH) == (1024, 0, 0, 0)
+
+
+def test_values_are_read_as_they_are_meant():
+    pairs = ["INPUT.SCALE", "1", "OUTPUT_DIR", "2024", "DATASETS.TRAIN", "my data/a.json", "DATASETS.TEST", "('a','b')"]
+    cfg, _ = load_config(str(CONFIGS["proposed"]), [*pairs, "SOLVER.BASE_LR", "1e-3", "INPUT.QUARTER_TURNS", "false"])
+    assert (cfg.INPUT.SCALE, cfg.OUTPUT_DIR, cfg.SOLVER.BASE_LR, cfg.INPUT.QUARTER_TURNS) == (1, "2024", 1e-3, False)
+    assert (cfg.DATASETS.TRAIN, cfg.DATASETS.TEST) == (("my data/a.json",), ("a", "b"))
+
+
+@pytest.mark.parametrize(
+    ("pairs", "message"),
+    [
+        ("SOLVER.MAX_ITERS 5", r"Unknown key SOLVER\.MAX_ITERS .* Did you mean SOLVER\.MAX_ITER\?"),
+        ("SOLVER.MAX_ITER", "KEY VALUE pairs"),
+        ("SOLVER.MAX_ITER many", "takes a value such as"),
+        ("SOLVER.IMS_PER_BATCH 0", "from 1 to"),
+        ("SOLVER.WARMUP_ITERS 5", "Use SOLVER.WARMUP_FRACTION"),
+        ("MODEL.MASK2FORMER.QUERIES dense", "'learned' or 'proposed'"),
+        ("MODEL.MASK2FORMER.WIDTH 100", "multiple of 32"),
+        ("MODEL.DEVICE cuda:99", "Use 'cpu'"),
+        ("INPUT.IMAGE_SIZE 512", "whole images"),
+    ],
+)
+def test_bad_settings_are_named(pairs, message):
+    with pytest.raises(InputError, match=message):
+        load_config(str(CONFIGS["proposed"]), pairs.split())
+
+
+@pytest.mark.parametrize("text", ["MODEL: [", "", "_BASE_: absent.yaml", "SEED: !!python/object/apply:int ['1']"])
+def test_a_broken_or_executable_config_is_refused(text, tmp_path):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(InputError, match=r"Cannot read the config .*a\.yaml"):
+        load_config(str(tmp_path / "a.yaml"), [])

@@ -1,0 +1,129 @@
+import json
+import math
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from helpers import CONFIGS, metrics, save_sam, small_config, small_options
+from mcsam_d2.engine import trainer
+from mcsam_d2.engine.run import prepare_training, restore_model
+from mcsam_d2.engine.settings import load_config
+from mcsam_d2.errors import InputError
+from mcsam_d2.files import replacing
+from mcsam_d2.inference.model_file import ModelFile
+
+
+@pytest.fixture
+def train(sam_file, ships, tmp_path):
+    def run(queries="proposed", folder="out", resume=False, **changes):
+        changes = {"DATASETS__TRAIN": ships, "DATASETS__TEST": (), "OUTPUT_DIR": tmp_path / folder, **changes}
+        prepared = prepare_training(small_config(queries, sam_file, **changes), None, resume)
+        (tmp_path / folder).mkdir(exist_ok=True)
+        trainer.train(prepared)
+        return tmp_path / folder
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("queries", "changes"),
+    [
+        ("learned", {"SOLVER__MAX_ITER": 200, "INPUT__IMAGE_SIZE": 128, "INPUT__RANDOM_FLIP": "none"}),
+        ("proposed", {"SOLVER__MAX_ITER": 150, "INPUT__OBJECT_SIZE": 32}),
+    ],
+)
+def test_overfits_a_few_images(queries, changes, train, ships):
+    lines = metrics(train(queries, DATASETS__TEST=ships, SOLVER__BASE_LR=2e-3, SOLVER__WARMUP_FRACTION=0.1, **changes))
+    assert lines[-1]["total_loss"] < lines[0]["total_loss"] / 2
+    assert lines[-1]["segm/AP50"] >= 80
+    assert lines[-1]["bbox/AP50"] >= 80
+
+
+@pytest.mark.parametrize("queries", ["learned", "proposed"])
+def test_a_resumed_run_ends_as_an_unbroken_one(queries, train):
+    folder = train(queries, SOLVER__CHECKPOINT_PERIOD=2, SEED=-1)
+    unbroken = load_file(folder / "model.safetensors")
+    for name in ("model.safetensors", "model_final.pth"):
+        (folder / name).unlink()
+    resumed = load_file(train(queries, resume=True, SEED=-1) / "model.safetensors")
+    torch.testing.assert_close(resumed, unbroken, atol=0, rtol=0)
+
+
+def test_a_used_folder_is_refused_and_a_finished_run_can_be_extended(train):
+    folder = train(SOLVER__CHECKPOINT_PERIOD=1, SOLVER__MAX_ITER=6)
+    assert sorted(p.stem[6:] for p in folder.glob("*.pth")) == ["0000002", "0000003", "0000004", "final"]
+    with pytest.raises(InputError, match="Pass --resume"):
+        train()
+    with pytest.raises(InputError, match=r"another INPUT\.SCALE"):
+        train(resume=True, INPUT__SCALE=0.123)
+    train(resume=True, SOLVER__MAX_ITER=8)
+    assert ModelFile.read(folder / "model_final.pth").training["iteration"] == 7
+
+
+def test_epochs_set_the_length_unless_steps_do(train):
+    assert metrics(train("learned", SOLVER__MAX_ITER=0, SOLVER__EPOCHS=1.5))[-1]["iteration"] == 3
+
+
+def poison(monkeypatch, steps):
+    take_step, count = trainer.take_step, iter(range(100))
+
+    def step(model, optimizer, batch, cfg):
+        if next(count) in steps:
+            batch[0]["image"] = batch[0]["image"] * math.nan
+        return take_step(model, optimizer, batch, cfg)
+
+    monkeypatch.setattr(trainer, "take_step", step)
+
+
+@pytest.mark.parametrize("queries", ["learned", "proposed"])
+def test_one_nan_step_is_skipped(queries, train, monkeypatch, caplog):
+    poison(monkeypatch, {1})
+    assert all(tensor.isfinite().all() for tensor in load_file(train(queries) / "model.safetensors").values())
+    assert "Skipped step 1" in caplog.text
+
+
+def test_repeated_nan_stops_and_names_the_images(train, monkeypatch):
+    poison(monkeypatch, range(1, 100))
+    with pytest.raises(InputError, match=r"not finite in 5 steps in a row, last on .*\.png"):
+        train(SOLVER__MAX_ITER=20)
+
+
+def test_a_failed_write_keeps_the_earlier_file(tmp_path):
+    (tmp_path / "model").write_bytes(b"good")
+    with pytest.raises(OSError, match="full"), replacing(tmp_path / "model") as file:
+        file.write(b"half")
+        raise OSError("full")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"good"]
+
+
+def test_a_model_file_loads_whole_or_not_at_all(train, sam_file, tmp_path):
+    file = train() / "model.safetensors"
+
+    def load(path, sam=sam_file):
+        return restore_model(
+            *load_config(str(CONFIGS["proposed"]), small_options("proposed", sam, MODEL__WEIGHTS=path))
+        )
+
+    def rewritten(tensors, **header):
+        stored = ModelFile.read(file)
+        header = {
+            "format_version": 1,
+            "base_fingerprint": stored.base_fingerprint,
+            "settings": stored.settings,
+            **header,
+        }
+        save_file(tensors, tmp_path / "other.safetensors", {"mcsam_d2": json.dumps(header)})
+        return tmp_path / "other.safetensors"
+
+    tensors = load_file(file)
+    assert not any(".sam." in key for key in tensors)
+    with pytest.raises(InputError, match="other SAM weights"):
+        load(file, save_sam(tmp_path / "sam.pth", seed=1))
+    with pytest.raises(InputError, match=r"missing: pixel_decoder\.level_codes"):
+        load(rewritten({key: value for key, value in tensors.items() if key != "pixel_decoder.level_codes"}))
+    with pytest.raises(InputError, match="format version 2"):
+        load(rewritten(tensors, format_version=2))
+    with pytest.raises(InputError, match=r"go in MODEL\.SAM\.WEIGHTS"):
+        load(sam_file)
+    assert ModelFile.read(rewritten(tensors, settings={"MODEL.SAM.WEIGHTS": "elsewhere"})).settings == {}

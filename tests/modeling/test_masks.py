@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from helpers import run_script
+from mcsam_d2.modeling.mask2former.points import sample
+from mcsam_d2.modeling.mask2former.postprocess import distinct, draw_masks
+from mcsam_d2.modeling.mask2former.structures import Candidates
+from mcsam_d2.modeling.masks import BoxedMasks
+
+
+def candidates(logits):
+    return Candidates(torch.zeros(len(logits), dtype=torch.int64), torch.ones(len(logits)), logits.__getitem__)
+
+
+def test_boxed_masks_sample_and_paste_as_dense_ones():
+    torch.manual_seed(0)
+    dense = F.interpolate(torch.rand(1, 6, 4, 5), (23, 31))[0] > 0.85
+    dense[0], dense[1] = False, True
+    masks, points, which = BoxedMasks.from_dense(dense), torch.rand(4, 500, 2) * 1.4 - 0.2, torch.tensor([1, 0, 5, 1])
+    expected = sample(dense[which, None].float(), points)[:, 0]
+    torch.testing.assert_close(masks.sample(points * torch.tensor([31, 23]), which), expected, atol=1e-4, rtol=0)
+    assert torch.equal(masks.dense(23, 31), dense)
+    assert torch.equal(masks[which].dense(23, 31), dense[which])
+    assert masks[:0].dense(23, 31).shape == (0, 23, 31)
+
+
+@pytest.mark.parametrize("output_hw", [(80, 120), (133, 201), (31, 47)])
+def test_upsampling_in_the_box_equals_upsampling_everything(output_hw):
+    torch.manual_seed(0)
+    y, x = torch.meshgrid(torch.arange(24.0), torch.arange(32.0), indexing="ij")
+    cx, cy, radius = (torch.rand(3, 20, 1, 1) * torch.tensor([30, 20, 8]).view(3, 1, 1, 1)).unbind()
+    logits = radius + 2 - torch.hypot(x - cx, y - cy)
+    fine = F.interpolate(logits[None, :, :20, :30], output_hw, mode="bilinear")[0]
+    masks, confidences = draw_masks(candidates(logits), (80, 120), output_hw)
+    assert torch.equal(masks.dense(*output_hw), fine > 0)
+    torch.testing.assert_close(confidences, torch.stack([f[f > 0].sigmoid().mean() for f in fine]))
+
+
+def test_a_speck_does_not_stretch_the_box_and_a_second_part_does():
+    logits = torch.full((3, 64, 64), -5.0)
+    logits[:2, 2:7, 2:7] = logits[0, 55, 55] = logits[1, 52:56, 52:56] = 5
+    masks, confidences = draw_masks(candidates(logits), (256, 256), (256, 256))
+    assert masks.boxes_xyxy[:2].tolist() == [[8, 8, 28, 28], [8, 8, 224, 224]]
+    assert confidences[2] == 0
+
+
+def test_repeats_go_and_slanted_neighbours_stay():
+    band = (np.abs(np.subtract.outer(np.arange(40), np.arange(40))) < 3).astype(np.uint8) * 255
+    masks = BoxedMasks.from_patches([(band, 0, 0), (band, 1, 0), (band, 7, 0), (band, 0, 0)])
+    assert distinct(masks, torch.tensor([0, 0, 0, 1]), 0.5) == [0, 2, 3]
+
+
+def test_a_large_image_with_100_objects_takes_little_memory(tmp_path):
+    (tmp_path / "script.py").write_text("""
+import psutil, torch
+from mcsam_d2.modeling.mask2former.postprocess import Candidates, draw_masks
+logits = torch.full((100, 256, 256), -5.0)
+for i in range(100):
+    logits[i, 2 * i : 2 * i + 20, 100:120] = 5
+before = psutil.Process().memory_info().rss
+masks, _ = draw_masks(Candidates(torch.zeros(100), torch.ones(100), logits.__getitem__), (1024, 1024), (4000, 4000))
+dense = masks.dense(4000, 4000)
+print(psutil.Process().memory_info().rss - before, int(dense[99].sum()))
+""")
+    added, area = map(int, run_script(tmp_path / "script.py").stdout.split())
+    assert added < 1e9
+    assert area == pytest.approx((80 * 4000 / 1024) ** 2, rel=0.01)
