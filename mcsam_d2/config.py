@@ -15,7 +15,8 @@ def add_keys(cfg: CfgNode) -> None:
     sam = cfg.MODEL.SAM = CfgNode()
     sam.VARIANT = "vit_b"  # "vit_b", "vit_l" or "vit_h".
     sam.WEIGHTS = ""  # SAM's original .pth, or the hub's model.safetensors or its folder. Empty: download it.
-    sam.DEPTH = 0  # Run only the first blocks, and no neck. 0: all.
+    sam.DEPTH = 0  # Run only the first blocks. 0: all.
+    sam.NECK_WIDTH = 256  # Channels of the trained neck that replaces SAM's where DEPTH shortens the encoder.
     sam.GLOBAL_SPAN = 64  # Global attention reaches over at most this many tokens of 16 px a side (up to 64).
     sam.AGGREGATOR_WIDTH = 32  # Channels that the aggregator keeps of each tapped block.
     sam.DETAIL_WIDTH = 0  # Channels of a convolutional path from the image to strides 4 and 8. 0: none.
@@ -27,7 +28,8 @@ def add_keys(cfg: CfgNode) -> None:
     head = cfg.MODEL.MASK2FORMER = CfgNode()
     head.QUERIES = "learned"  # "learned", as in the paper, or "proposed": they start from dense proposals.
     head.NUM_QUERIES = 100  # Also the most objects found in one image.
-    head.WIDTH = 256  # Channels of both decoders and of the mask features; a multiple of 32.
+    head.WIDTH = 256  # Channels of both decoders; a multiple of 32.
+    head.MASK_WIDTH = 256  # Channels of the mask features; a multiple of 32.
     head.HEADS = 8  # Attention heads of both decoders.
     head.PIXEL_LAYERS = 6  # Deformable layers.
     head.PIXEL_FFN = 1024  # Their hidden width.
@@ -56,6 +58,7 @@ def add_keys(cfg: CfgNode) -> None:
     cfg.DATASETS.TRAIN_IMAGES = ""  # The images of such a file, where they are not found beside it.
     cfg.DATASETS.TEST_IMAGES = ""
 
+    cfg.SOLVER.OPTIMIZER = "adamw"  # Or "muon": AdamW, with orthogonalised updates for weight matrices.
     cfg.SOLVER.EPOCHS = 300.0  # The length of the run where SOLVER.MAX_ITER is 0.
     cfg.SOLVER.WARMUP_FRACTION = 1 / 300  # The share of the run in which the rate rises; a cosine follows.
     cfg.SOLVER.IMS_PER_PASS = 2  # Images in memory at one time; gradients accumulate up to SOLVER.IMS_PER_BATCH.

@@ -17,7 +17,13 @@ from mcsam_d2.modeling.sam.weights import stock_encoder
 ROOT = Path(__file__).parents[1]
 CONFIGS = {"proposed": ROOT / "configs/fast.yaml", "learned": ROOT / "configs/mcsam/ssdd.yaml"}
 _SMALL = {
-    "proposed": {"INPUT.CROP_SIZE": 96, "INPUT.CELL_SIZE": 48, "MODEL.SAM.DEPTH": 3, "MODEL.SAM.MONA.FIRST_BLOCK": 1},
+    "proposed": {
+        "INPUT.CROP_SIZE": 96,
+        "INPUT.CELL_SIZE": 48,
+        "MODEL.SAM.DEPTH": 3,
+        "MODEL.SAM.NECK_WIDTH": 64,
+        "MODEL.SAM.MONA.FIRST_BLOCK": 1,
+    },
     "learned": {"INPUT.IMAGE_SIZE": 96, "MODEL.MASK2FORMER.NUM_QUERIES": 10, "MODEL.ACTIVATION_CHECKPOINTING": False},
 }
 
@@ -48,6 +54,7 @@ def small_options(queries, sam_file, **changes):
         "MODEL.SAM.WEIGHTS": sam_file,
         "MODEL.SAM.MONA.WIDTH": 8,
         "MODEL.MASK2FORMER.WIDTH": 64,
+        "MODEL.MASK2FORMER.MASK_WIDTH": 32,
         "MODEL.MASK2FORMER.HEADS": 4,
         "MODEL.MASK2FORMER.PIXEL_LAYERS": 1,
         "MODEL.MASK2FORMER.PIXEL_FFN": 64,

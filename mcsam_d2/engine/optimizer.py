@@ -1,10 +1,12 @@
-"""AdamW, and its schedule: a linear warm-up, then a cosine to zero."""
+"""The optimizer, and its schedule: a linear warm-up, then a cosine to zero."""
 
 import math
 
 import torch
 from detectron2.config import CfgNode
 from torch import nn
+
+from mcsam_d2.engine.muon import Muon
 
 
 def build_optimizer(model: nn.Module, cfg: CfgNode) -> torch.optim.AdamW:
@@ -14,7 +16,7 @@ def build_optimizer(model: nn.Module, cfg: CfgNode) -> torch.optim.AdamW:
             # Only weight matrices and filters decay: not biases, norms, scales or embeddings.
             decays = parameter.dim() > 1 and name.endswith("weight")
             groups.setdefault((".adapters." in name, decays), []).append(parameter)
-    return torch.optim.AdamW(
+    return (Muon if cfg.SOLVER.OPTIMIZER == "muon" else torch.optim.AdamW)(
         [
             {"params": parameters, "adapter": adapter, "weight_decay": cfg.SOLVER.WEIGHT_DECAY * decays}
             for (adapter, decays), parameters in sorted(groups.items())

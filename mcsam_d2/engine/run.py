@@ -78,7 +78,7 @@ def _fill_classes(cfg: CfgNode, train_sets: list[Dataset]) -> None:
     elif unknown := [name for name in classes if name not in cfg.MODEL.CLASS_NAMES]:
         raise InputError(
             f"The training data has the classes {some(unknown)}, which the model lacks: it has "
-            f"{some(cfg.MODEL.CLASS_NAMES)}. Leave MODEL.WEIGHTS and MODEL.CLASS_NAMES empty to take them from the data."
+            f"{some(cfg.MODEL.CLASS_NAMES)}. Empty MODEL.WEIGHTS and MODEL.CLASS_NAMES to use the data's."
         )
 
 

@@ -111,6 +111,7 @@ def _check(cfg: CfgNode) -> None:
         "MODEL.PRECISION": ["auto", "bf16", "fp32"],
         "MODEL.SAM.VARIANT": list(VARIANTS),
         "MODEL.MASK2FORMER.QUERIES": ["learned", "proposed"],
+        "SOLVER.OPTIMIZER": ["adamw", "muon"],
         "INPUT.FORMAT": ["RGB"],
         "INPUT.MIN_SIZE_TEST": [0],
         "INPUT.RANDOM_FLIP": ["horizontal", "vertical", "none"],

@@ -131,5 +131,6 @@ def _introduce(run: Run, first: int) -> None:
     precision = "bf16" if uses_bf16(cfg.MODEL.PRECISION, cfg.MODEL.DEVICE) else "fp32"
     logger.info(
         f"Training {trained / 1e6:.1f} M parameters on {cfg.MODEL.DEVICE} in {precision}: steps {first} to "
-        f"{cfg.SOLVER.MAX_ITER} of {cfg.SOLVER.IMS_PER_BATCH} images at {size}; classes {some(cfg.MODEL.CLASS_NAMES, 12)}"
+        f"{cfg.SOLVER.MAX_ITER} of {cfg.SOLVER.IMS_PER_BATCH} images at {size}. "
+        f"Classes: {some(cfg.MODEL.CLASS_NAMES, 12)}"
     )

@@ -45,7 +45,9 @@ def _rgb(source: rasterio.DatasetReader) -> np.ndarray:
         bands = [kinds.index(colour) + 1 for colour in colours]
     bands = bands[:3] if len(bands) >= 3 else bands[:1]
     values = source.read(bands)
-    if values.dtype != np.uint8:
+    if values.dtype == np.uint8:
+        values *= 255 // (2 ** int(source.tags(1, "IMAGE_STRUCTURE").get("NBITS", 8)) - 1)  # 1, 2 and 4 bits.
+    else:
         values = _stretch(np.abs(values) if np.iscomplexobj(values) else values, source.read_masks(bands) > 0)
     return np.broadcast_to(values, (3, *values.shape[1:])).transpose(1, 2, 0)
 

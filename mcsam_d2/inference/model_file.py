@@ -26,9 +26,10 @@ _BASE_PREFIX = "backbone.encoder.sam."
 _SETTINGS = (
     *(f"MODEL.{key}" for key in ("META_ARCHITECTURE", "BACKBONE.NAME", "CLASS_NAMES", "CLASS_IDS")),
     *(f"MODEL.{key}" for key in ("PIXEL_MEAN", "PIXEL_STD")),
-    *(f"MODEL.SAM.{key}" for key in ("VARIANT", "DEPTH", "GLOBAL_SPAN", "AGGREGATOR_WIDTH", "DETAIL_WIDTH")),
+    *(f"MODEL.SAM.{key}" for key in ("VARIANT", "DEPTH", "GLOBAL_SPAN")),
+    *(f"MODEL.SAM.{key}" for key in ("NECK_WIDTH", "AGGREGATOR_WIDTH", "DETAIL_WIDTH")),
     *(f"MODEL.SAM.MONA.{key}" for key in ("FIRST_BLOCK", "WIDTH")),
-    *(f"MODEL.MASK2FORMER.{key}" for key in ("QUERIES", "NUM_QUERIES", "WIDTH", "HEADS")),
+    *(f"MODEL.MASK2FORMER.{key}" for key in ("QUERIES", "NUM_QUERIES", "WIDTH", "MASK_WIDTH", "HEADS")),
     *(f"MODEL.MASK2FORMER.{key}" for key in ("PIXEL_LAYERS", "PIXEL_FFN", "QUERY_LAYERS", "QUERY_FFN")),
     *(f"INPUT.{key}" for key in ("FORMAT", "IMAGE_SIZE", "SCALE")),
 )

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 def read_coco(file: Path, images: Path | None = None) -> tuple[list[dict], dict[Any, str]]:
-    """Detectron2 records (boxes as x, y, w, h; classes counted from 0), and the class names by their ids in the file."""
+    """Detectron2 records (boxes as x, y, w, h; classes counted from 0), and the class names by the file's ids."""
     try:
         return _records(json.loads(file.read_bytes()), file, images)
     except OSError as error:

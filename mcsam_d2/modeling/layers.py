@@ -25,3 +25,10 @@ def mlp(*widths: int) -> nn.Sequential:
     """Linear layers of the given widths, with a ReLU between each two."""
     layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
+
+
+def start_small(*layers: nn.Module, factor: float = 0.1) -> None:
+    """Shrink the last layers of branches, so that a short run does not begin by undoing their noise."""
+    for layer in layers:
+        for parameter in layer.parameters():
+            parameter.data *= factor

@@ -41,8 +41,12 @@ class BoxedMasks:
         chosen = torch.arange(len(self))[index].view(-1).tolist()
         return BoxedMasks([self.crops[i] for i in chosen], self.boxes_xyxy[chosen])
 
+    def areas(self) -> Tensor:
+        """In pixels."""
+        return torch.tensor([crop.sum() / 255 for crop in self.crops], dtype=torch.float32)
+
     def sample(self, points_xy: Tensor, which: Tensor) -> Tensor:
-        """Coverage `(N, P)` from 0 to 1 of the masks `which (N,)`, bilinear, at `points_xy (N or 1, P, 2)` in pixels."""
+        """Coverage `(N, P)`, 0 to 1, of the masks `which (N,)`, bilinear, at `points_xy (N or 1, P, 2)` in pixels."""
         device = points_xy.device
         # One buffer holds every crop with a rim of zeros, onto which all points outside the box are clamped.
         rimmed = [np.pad(crop, (1, 2)).ravel() for crop in self.crops]

@@ -41,7 +41,7 @@ def folded_attention(q: Tensor, k: Tensor, v: Tensor, rows: Tensor, columns: Ten
 
 
 def blocked_attention(q: Tensor, k: Tensor, v: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """Plain products over blocks of queries: on a CPU, the wider product of the folded form costs more than it saves."""
+    """Plain products over blocks of queries: on a CPU, the folded form's wider product costs more than it saves."""
     keys = k.shape[1]
     queries = min(q.shape[1], max(1, _BLOCK_SCORES // keys))
     groups = max(1, _BLOCK_SCORES // (queries * keys))

@@ -76,7 +76,9 @@ def decoders():
     torch.manual_seed(0)
     theirs, classify = reference.Mask2FormerTransformerModule(WIDTH, CONFIG), torch.nn.Linear(WIDTH, CLASSES + 1)
     settings = LossSettings(points=POINTS)
-    ours = LearnedQueries(classes=CLASSES, queries=QUERIES, width=WIDTH, heads=4, hidden=80, layers=4, loss=settings)
+    ours = LearnedQueries(
+        classes=CLASSES, queries=QUERIES, width=WIDTH, mask_width=WIDTH, heads=4, hidden=80, layers=4, loss=settings
+    )
     head = {f"decoder.classify.{key}": value for key, value in classify.state_dict().items()}
     ours.load_state_dict(random_state(theirs, QUERY_NAMES) | head)
 
@@ -92,7 +94,7 @@ def decoders():
 def test_pixel_decoder():
     torch.manual_seed(0)
     theirs = reference.Mask2FormerPixelDecoder(CONFIG, CHANNELS)
-    ours = PixelDecoder(CHANNELS, width=WIDTH, heads=4, hidden=48, layers=2)
+    ours = PixelDecoder(CHANNELS, width=WIDTH, mask_width=WIDTH, heads=4, hidden=48, layers=2)
     ours.load_state_dict(random_state(theirs, PIXEL_NAMES))
     maps = [level.requires_grad_() for level in pyramid(CHANNELS)]
     (features, levels), expected = ours(maps), theirs(maps)
@@ -115,13 +117,14 @@ def test_losses_with_deep_supervision(decoders, counts, monkeypatch):
     classes = [torch.randint(CLASSES, (n,)) for n in counts]
     boxed = [BoxedMasks.from_dense(mask) for mask in masks]
     targets = [Targets(c, b.boxes_xyxy.float(), b, torch.zeros(0, 4)) for c, b in zip(classes, boxed, strict=True)]
+    predictions = run_theirs(features, levels)
     # The two draw their points in different orders, so both get the same ones for every mask.
     points = torch.rand(3 * POINTS, 2)
     monkeypatch.setattr(torch, "rand", lambda n, count, _, device: points[:count].repeat(n, 1, 1))
 
     found = ours.losses(features, levels, targets, sum(counts) / 2)
     criterion = reference.Mask2FormerLoss(CONFIG, {})
-    layers = [criterion(m, c, [x.float() for x in masks], classes) for c, m in run_theirs(features, levels)]
+    layers = [criterion(m, c, [x.float() for x in masks], classes) for c, m in predictions]
     names = {"loss_class": ("loss_cross_entropy", 2), "loss_mask": ("loss_mask", 5), "loss_dice": ("loss_dice", 5)}
     expected = {name: weight * sum(layer[key] for layer in layers) for name, (key, weight) in names.items()}
     results = [(losses, torch.autograd.grad(sum(losses.values()), features)) for losses in (found, expected)]

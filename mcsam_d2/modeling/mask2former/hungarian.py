@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from mcsam_d2.modeling.mask2former.points import mask_costs, mask_losses, sample, uncertain_points
+from mcsam_d2.modeling.mask2former.points import mask_costs, mask_logits, mask_losses, sample, uncertain_points
 from mcsam_d2.modeling.mask2former.structures import MASK_STRIDE, LossSettings, Targets
 
 
@@ -20,7 +20,7 @@ def hungarian_losses(
     settings: LossSettings,
     objects_per_image: float,
 ) -> dict[str, Tensor]:
-    """Weighted losses of one layer's `class_logits (B, Q, K + 1)` and `embeddings (B, Q, C)` on `features (B, C, H, W)`.
+    """One layer's losses: `class_logits (B, Q, K + 1)` and `embeddings (B, Q, C)` on `features (B, C, H, W)`.
 
     They are normalised by `objects_per_image`, not by this batch's own count, so that accumulated steps add up.
     """
@@ -33,7 +33,7 @@ def hungarian_losses(
             continue
         chosen, objects = match(class_logits[image], embedding, feature, target, size_px, settings)
         labels[image, chosen] = target.classes[objects]
-        logits = torch.einsum("qc,chw->qhw", embedding[chosen], feature)  # Only matched queries get a dense mask.
+        logits = mask_logits(embedding[chosen], feature)  # Only matched queries get a dense mask.
         points = uncertain_points(logits, settings.points, settings.oversampling, settings.uncertain_share)
         losses = mask_losses(sample(logits[:, None], points)[:, 0], target.masks.sample(points * size_px, objects))
         cross_entropy, dice = cross_entropy + losses[0], dice + losses[1]
@@ -57,7 +57,7 @@ def match(
     """The cheapest one-to-one pairing in one image, as (queries, objects)."""
     device = features.device
     points = torch.rand(1, settings.points, 2, device=device)
-    logits = sample(torch.einsum("qc,chw->qhw", embeddings, features)[None], points)[0]
+    logits = sample(mask_logits(embeddings, features)[None], points)[0]
     truth = target.masks.sample(points * size_px, torch.arange(len(target.classes), device=device))
     cross_entropy, dice = mask_costs(logits, truth)
     cost = settings.mask_weight * cross_entropy + settings.dice_weight * dice

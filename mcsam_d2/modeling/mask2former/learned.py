@@ -10,27 +10,24 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mcsam_d2.modeling.mask2former.hungarian import hungarian_losses
+from mcsam_d2.modeling.mask2former.points import mask_logits
 from mcsam_d2.modeling.mask2former.positions import sine_codes
 from mcsam_d2.modeling.mask2former.query_decoder import QueryDecoder
 from mcsam_d2.modeling.mask2former.structures import Candidates, LossSettings, Targets
 
 
 class LearnedQueries(nn.Module):
-    def __init__(
-        self, *, classes: int, queries: int, width: int, heads: int, hidden: int, layers: int, loss: LossSettings
-    ) -> None:
+    def __init__(self, *, classes: int, queries: int, width: int, loss: LossSettings, **sizes: int) -> None:
         super().__init__()
         self.loss = loss
         self.queries = nn.Parameter(torch.randn(queries, width))
         self.query_codes = nn.Parameter(torch.randn(queries, width))
-        self.decoder = QueryDecoder(
-            width=width, heads=heads, hidden=hidden, layers=layers, logits=classes + 1, self_attention=True
-        )
+        self.decoder = QueryDecoder(width=width, **sizes, logits=classes + 1, self_attention=True)
 
     def forward(self, features: Tensor, levels: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
         """Class logits `(B, Q, K + 1)` and mask embeddings `(B, Q, C)`, before the first layer and after each."""
         keys = [level.flatten(2).mT + code for level, code in zip(levels, self.decoder.level_codes, strict=True)]
-        codes = [sine_codes(*level.shape[2:], level.shape[1], level.device) for level in levels]
+        codes = [sine_codes(level.shape[2], level.shape[3], level.shape[1], level.device) for level in levels]
         # Resizing is linear, so resizing the features once equals resizing every layer's masks.
         coarse = [F.interpolate(features.detach(), level.shape[2:], mode="bilinear").flatten(2) for level in levels]
         x = self.queries.expand(len(features), -1, -1)
@@ -51,8 +48,9 @@ class LearnedQueries(nn.Module):
         totals: dict[str, Tensor] = {}
         with torch.autocast(features.device.type, enabled=False):
             features = features.float()
-            for output in outputs:
-                for name, loss in hungarian_losses(*output, features, targets, self.loss, objects_per_image).items():
+            for logits, embeddings in outputs:
+                losses = hungarian_losses(logits, embeddings, features, targets, self.loss, objects_per_image)
+                for name, loss in losses.items():
                     totals[name] = totals.get(name, 0) + loss
         return totals
 
@@ -64,9 +62,9 @@ class LearnedQueries(nn.Module):
             scores, pairs = probabilities.flatten().topk(len(logits))
             scores, pairs = scores[scores >= threshold], pairs[scores >= threshold]
             queries, classes = torch.unravel_index(pairs, probabilities.shape)
-            found.append(Candidates(classes, scores, partial(_mask_logits, embeddings[queries], feature.float())))
+            found.append(Candidates(classes, scores, partial(_part_logits, embeddings[queries], feature.float())))
         return found
 
 
-def _mask_logits(embeddings: Tensor, features: Tensor, part: slice) -> Tensor:
-    return torch.einsum("qc,chw->qhw", embeddings[part], features)
+def _part_logits(embeddings: Tensor, features: Tensor, part: slice) -> Tensor:
+    return mask_logits(embeddings[part], features)

@@ -70,6 +70,7 @@ class Mask2Former(nn.Module):
             "pixel_decoder": PixelDecoder(
                 [shape.channels for shape in shapes],
                 width=options.WIDTH,
+                mask_width=options.MASK_WIDTH,
                 heads=options.HEADS,
                 hidden=options.PIXEL_FFN,
                 layers=options.PIXEL_LAYERS,
@@ -80,6 +81,7 @@ class Mask2Former(nn.Module):
                 classes=len(cfg.MODEL.CLASS_NAMES or _catalog_classes(cfg)),
                 queries=options.NUM_QUERIES,
                 width=options.WIDTH,
+                mask_width=options.MASK_WIDTH,
                 heads=options.HEADS,
                 hidden=options.QUERY_FFN,
                 layers=options.QUERY_LAYERS,

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from mcsam_d2.modeling.layers import conv_norm_relu, make_norm, mlp
+from mcsam_d2.modeling.layers import conv_norm_relu, make_norm, mlp, start_small
 from mcsam_d2.modeling.mask2former.positions import cell_centres, sine_codes
 from mcsam_d2.ops import ms_deform_attn
 
@@ -63,6 +63,7 @@ class PixelDecoder(nn.Module):
         channels: list[int],
         *,
         width: int,
+        mask_width: int,
         heads: int,
         hidden: int,
         layers: int,
@@ -73,13 +74,18 @@ class PixelDecoder(nn.Module):
         self.local, self.checkpointing = local, checkpointing
         norm = "LN" if local else "GN"
         self.inputs = nn.ModuleList(
-            nn.Sequential(nn.Conv2d(c, width, 1), make_norm(norm, width)) for c in reversed(channels[1:])
+            nn.Sequential(nn.Identity() if local and c == width else nn.Conv2d(c, width, 1), make_norm(norm, width))
+            for c in reversed(channels[1:])
         )
         self.level_codes = nn.Parameter(torch.randn(LEVELS, width))
         self.layers = nn.ModuleList(DeformableLayer(width, heads, hidden) for _ in range(layers))
-        self.lateral = nn.Sequential(nn.Conv2d(channels[0], width, 1, bias=False), make_norm(norm, width))
-        self.smooth = conv_norm_relu(width, width, 3, norm=norm)
-        self.mask_features = nn.Conv2d(width, width, 1)
+        if local:
+            self.level_codes.data *= 0.1
+            start_small(*(branch for layer in self.layers for branch in (layer.output, layer.ffn[-1])))
+        self.narrow = nn.Identity() if mask_width == width else nn.Conv2d(width, mask_width, 1)
+        self.lateral = nn.Sequential(nn.Conv2d(channels[0], mask_width, 1, bias=False), make_norm(norm, mask_width))
+        self.smooth = conv_norm_relu(mask_width, mask_width, 3, norm=norm)
+        self.mask_features = nn.Conv2d(mask_width, mask_width, 1)
 
     def forward(self, pyramid: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """Return the mask features at stride 4, and the maps at strides 32, 16 and 8."""
@@ -97,5 +103,5 @@ class PixelDecoder(nn.Module):
                 x = layer(x, codes, centres, shapes)
         parts = zip(x.split([h * w for h, w in shapes], 1), shapes, strict=True)
         levels = [part.contiguous().unflatten(1, shape).permute(0, 3, 1, 2) for part, shape in parts]
-        fine = self.lateral(pyramid[0]) + F.interpolate(levels[-1], pyramid[0].shape[2:], mode="bilinear")
+        fine = self.lateral(pyramid[0]) + F.interpolate(self.narrow(levels[-1]), pyramid[0].shape[2:], mode="bilinear")
         return self.mask_features(self.smooth(fine)), levels

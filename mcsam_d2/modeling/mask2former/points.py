@@ -8,6 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
+def mask_logits(embeddings: Tensor, features: Tensor) -> Tensor:
+    """`(N, H, W)` from `embeddings (N, C)` and `features (C, H, W)`."""
+    return (embeddings @ features.flatten(1)).unflatten(1, features.shape[1:])
+
+
 def sample(maps: Tensor, points: Tensor, padding: str = "zeros") -> Tensor:
     """Bilinear values `(N, C, P)` of `maps (N, C, H, W)` at `points (N, P, 2)`."""
     return F.grid_sample(maps, 2 * points[:, None] - 1, padding_mode=padding, align_corners=False)[:, :, 0]

@@ -44,7 +44,8 @@ def _upsample(
         return logits[:0, :0], 0, 0
     parts = cv2.connectedComponentsWithStats(covered)[2][1:]  # left, top, width, height, area
     parts = parts[parts[:, 4] >= _SPECK_SHARE * parts[:, 4].max()]
-    first, last = parts[:, :2].min(0) + (x, y), (parts[:, :2] + parts[:, 2:4]).max(0) + (x, y)
+    corners = parts[:, :2] + np.array([x, y])
+    first, last = corners.min(0), (corners + parts[:, 2:4]).max(0)
     spans = []
     for axis in (0, 1):
         cell, cells = cell_hw[axis], logits.shape[axis]

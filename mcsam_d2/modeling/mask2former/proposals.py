@@ -9,15 +9,16 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torchvision.ops import box_convert, box_iou
+from torchvision.ops import box_convert, box_iou, generalized_box_iou_loss
 
-from mcsam_d2.modeling.layers import mlp
+from mcsam_d2.modeling.layers import mlp, start_small
 from mcsam_d2.modeling.mask2former.positions import cell_centres
 from mcsam_d2.modeling.mask2former.structures import Targets
 
-TOKENS_PER_OBJECT = 6
+TOKENS_PER_OBJECT = 10
 PRIOR_LOGIT = math.log(0.01)  # Nearly every token is background.
-_STRIDES = (32, 16, 8)
+_REACH_PX = 22  # From a token to each side of its box, before training.
+FINEST_STRIDE = 8
 
 
 @dataclass
@@ -26,7 +27,6 @@ class Proposals:
     logits: Tensor  # (B, S, K)
     boxes: Tensor  # (B, S, 4)
     centres: Tensor  # (S, 2)
-    strides: Tensor  # (S, 1)
 
 
 class ProposalHead(nn.Module):
@@ -35,18 +35,16 @@ class ProposalHead(nn.Module):
         self.classify = mlp(width, width, classes)
         self.locate = mlp(width, width, 4)
         nn.init.constant_(self.classify[-1].bias, PRIOR_LOGIT)
-        nn.init.zeros_(self.locate[-1].weight)
-        nn.init.zeros_(self.locate[-1].bias)
+        start_small(self.locate[-1], factor=0)
 
     def forward(self, levels: list[Tensor]) -> Proposals:
         tokens = torch.cat([level.flatten(2).mT for level in levels], 1)
         shapes, device = [level.shape[2:] for level in levels], tokens.device
-        size_px = torch.tensor(shapes[-1][::-1], device=device) * _STRIDES[-1]
+        size_px = torch.tensor(shapes[-1][::-1], device=device) * FINEST_STRIDE
         centres = torch.cat([cell_centres(h, w, device) for h, w in shapes]) * size_px
-        strides = torch.cat([centres.new_full((h * w, 1), s) for (h, w), s in zip(shapes, _STRIDES, strict=True)])
-        anchors = torch.cat([centres - 2 * strides, centres + 2 * strides], 1)
-        boxes = move_boxes(anchors, self.locate(tokens).float())
-        return Proposals(tokens, self.classify(tokens).float(), boxes, centres, strides)
+        reach = self.locate(tokens).float().clamp(-4, 4).exp() * _REACH_PX
+        boxes = torch.cat([centres - reach[..., :2], centres + reach[..., 2:]], -1)
+        return Proposals(tokens, self.classify(tokens).float(), boxes, centres)
 
 
 def move_boxes(boxes: Tensor, steps: Tensor) -> Tensor:
@@ -61,7 +59,7 @@ def assign(proposals: Proposals, image: int, target: Targets) -> tuple[Tensor, T
     """Give each object its best tokens, by overlap, score and closeness. Returns (tokens, objects, box IoU)."""
     centres, sides = box_convert(target.boxes_xyxy, "xyxy", "cxcywh")[:, None].split(2, -1)
     # An object smaller than a token still reaches the tokens around it.
-    distance = ((proposals.centres - centres).abs() / (sides / 2).clamp(min=0.75 * _STRIDES[-1])).amax(-1)
+    distance = ((proposals.centres - centres).abs() / (sides / 2).clamp(min=0.75 * FINEST_STRIDE)).amax(-1)
     overlap = box_iou(target.boxes_xyxy, proposals.boxes[image])
     scores = proposals.logits[image].sigmoid().T[target.classes]
     fitness = (overlap**3 + 1e-12) * scores.sqrt() * (1 - distance).clamp(min=0)
@@ -79,7 +77,13 @@ def inside_any(points: Tensor, boxes: Tensor) -> Tensor:
     return ((points[:, None] > boxes[:, :2]) & (points[:, None] < boxes[:, 2:])).all(-1).any(-1)
 
 
-def quality_focal_loss(logits: Tensor, quality: Tensor) -> Tensor:
-    """Per row of `(..., K)`: cross-entropy towards the quality, which fades as the two agree."""
-    loss = F.binary_cross_entropy_with_logits(logits, quality, reduction="none")
-    return (loss * (logits.sigmoid() - quality).square()).sum(-1)
+def box_loss(boxes: Tensor, truth: Tensor) -> Tensor:
+    """Summed over `(N, 4)`. GIoU alone hardly moves a box that is far too small, so the sides' ratios count too."""
+    ratios = (boxes[:, 2:] - boxes[:, :2]) / (truth[:, 2:] - truth[:, :2])
+    return generalized_box_iou_loss(boxes, truth, "sum") + ratios.log().abs().sum() / 4
+
+
+def quality_loss(logits: Tensor, quality: Tensor) -> Tensor:
+    """Per row of `(..., K)`: cross-entropy towards the quality, less its floor."""
+    floor = torch.special.entr(quality) + torch.special.entr(1 - quality)
+    return (F.binary_cross_entropy_with_logits(logits, quality, reduction="none") - floor).sum(-1)

@@ -12,20 +12,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from torchvision.ops import batched_nms, box_iou, generalized_box_iou_loss, nms
+from torchvision.ops import batched_nms, box_iou, nms
 
-from mcsam_d2.modeling.layers import mlp
-from mcsam_d2.modeling.mask2former.points import mask_losses, sample
+from mcsam_d2.modeling.layers import mlp, start_small
+from mcsam_d2.modeling.mask2former.points import mask_logits, mask_losses, sample
 from mcsam_d2.modeling.mask2former.positions import cell_centres, sine_codes
 from mcsam_d2.modeling.mask2former.proposals import (
+    FINEST_STRIDE,
     PRIOR_LOGIT,
     TOKENS_PER_OBJECT,
     ProposalHead,
     Proposals,
     assign,
+    box_loss,
     inside_any,
     move_boxes,
-    quality_focal_loss,
+    quality_loss,
 )
 from mcsam_d2.modeling.mask2former.query_decoder import QueryDecoder
 from mcsam_d2.modeling.mask2former.structures import MASK_STRIDE, Candidates, LossSettings, Targets
@@ -36,7 +38,7 @@ _ASSIGNED_QUERIES = 24  # In a training image: tokens that an object chose...
 _PREDICTED_QUERIES = 12  # ...and the best-scoring ones, from which the decoder learns to reject false alarms.
 _LOWEST_SCORE = 0.03
 _NMS_IOU = 0.6
-_PROPOSAL_WEIGHT, _BOX_WEIGHT = 4.0, 3.0
+_PROPOSAL_WEIGHT, _BOX_WEIGHT = 2.0, 4.0
 
 
 @dataclass
@@ -48,27 +50,24 @@ class Prediction:
 
 
 class ProposedQueries(nn.Module):
-    def __init__(
-        self, *, classes: int, queries: int, width: int, heads: int, hidden: int, layers: int, loss: LossSettings
-    ) -> None:
+    def __init__(self, *, classes: int, queries: int, width: int, loss: LossSettings, **sizes: int) -> None:
         super().__init__()
         self.most_queries, self.loss = queries, loss
         self.propose = ProposalHead(width, classes)
         self.code_box = mlp(4, width, width)
-        self.decoder = QueryDecoder(
-            width=width, heads=heads, hidden=hidden, layers=layers, logits=classes, self_attention=False
-        )
+        self.decoder = QueryDecoder(width=width, **sizes, logits=classes, self_attention=False)
         self.geometry = mlp(width, width, 4 + 6)
         nn.init.constant_(self.decoder.classify.bias, PRIOR_LOGIT / 2)
-        nn.init.zeros_(self.geometry[-1].weight)
-        nn.init.zeros_(self.geometry[-1].bias)
+        start_small(self.geometry[-1], factor=0)
+        for layer in self.decoder.layers:
+            start_small(layer.cross_attention.output, layer.ffn[-1])
 
     def forward(self, levels: list[Tensor], proposals: Proposals, chosen: Tensor) -> list[Prediction]:
         """Refine the tokens `chosen (B, Q)`; one prediction of `(B, Q, ...)` for each layer."""
         x = proposals.tokens.take_along_dim(chosen[..., None], 1)
         boxes = proposals.boxes.take_along_dim(chosen[..., None], 1)
         batch, queries, width = x.shape
-        size_px = boxes.new_tensor(levels[-1].shape[:1:-1]) * 8
+        size_px = boxes.new_tensor(levels[-1].shape[:1:-1]) * FINEST_STRIDE
         grid = cell_centres(_GRID, _GRID, x.device)
         key_codes = sine_codes(_GRID, _GRID, width, x.device, temperature=10)
         outputs = []
@@ -123,8 +122,8 @@ class ProposedQueries(nn.Module):
             counted = (~inside_any(proposals.centres, target.ignored_xyxy)).index_fill_(0, tokens, True)
             share = 1 / (objects * TOKENS_PER_OBJECT)
             add = partial(_add, totals, share)
-            add("proposal", _PROPOSAL_WEIGHT * quality_focal_loss(logits, quality)[counted].sum())
-            add("box", _BOX_WEIGHT * generalized_box_iou_loss(boxes[tokens], target.boxes_xyxy[owners], "sum"))
+            add("proposal", _PROPOSAL_WEIGHT * quality_loss(logits, quality)[counted].sum())
+            add("box", _BOX_WEIGHT * box_loss(boxes[tokens], target.boxes_xyxy[owners]))
             picks.append(_training_queries(logits.detach(), boxes.detach(), counted, tokens, owners, target))
 
         outputs = self(levels, proposals, _padded([tokens for tokens, _ in picks]))
@@ -147,20 +146,24 @@ class ProposedQueries(nn.Module):
         boxes = target.boxes_xyxy[owners]
         side = math.isqrt(self.loss.points)
         jitter = (torch.rand(len(owners), 1, 2, device=boxes.device) - 0.5) / side
-        both = torch.cat([boxes[:, :2].minimum(matched.boxes[:, :2]), boxes[:, 2:].maximum(matched.boxes[:, 2:])], 1)
-        points = _spread(cell_centres(side, side, boxes.device) + jitter, both.detach())
+        # Only around the predicted box: a mask cannot mend a poor box, and trying to drowns out the other losses.
+        points = _spread(cell_centres(side, side, boxes.device) + jitter, matched.boxes.detach())
         size_px = boxes.new_tensor(features.shape[:0:-1]) * MASK_STRIDE
-        logits = torch.einsum("qc,chw->qhw", matched.embeddings, features)
+        logits = mask_logits(matched.embeddings, features)
         logits = sample(logits[:, None], points / size_px, "border")[:, 0] + _box_prior(matched, points)
         truth = target.masks.sample(points, owners)
         cross_entropy, dice = mask_losses(logits, truth)
         # The class score learns the mask's IoU, so that better masks rank higher.
         drawn = (logits > 0).float()
-        overlap = drawn.minimum(truth).sum(1) / drawn.maximum(truth).sum(1).clamp(min=1)
+        point_area = (points[:, -1] - points[:, 0]).prod(1) / (side - 1) ** 2
+        shared = (drawn * truth).sum(1)
+        overlap = shared / (
+            drawn.sum(1) + (target.masks.areas().to(owners.device)[owners] / point_area).maximum(truth.sum(1)) - shared
+        ).clamp(min=1)
         quality = torch.zeros_like(queries.logits).index_put_((positive, target.classes[owners]), overlap)
         return {
-            "class": self.loss.class_weight * quality_focal_loss(queries.logits, quality).sum(),
-            "box": _BOX_WEIGHT * generalized_box_iou_loss(matched.boxes, boxes, "sum"),
+            "class": self.loss.class_weight * quality_loss(queries.logits, quality).sum(),
+            "box": _BOX_WEIGHT * box_loss(matched.boxes, boxes),
             "mask": self.loss.mask_weight * cross_entropy,
             "dice": self.loss.dice_weight * dice,
         }
@@ -204,10 +207,10 @@ def _box_prior(queries: Prediction, points: Tensor) -> Tensor:
     outside = (u.abs().maximum(v.abs()) - 1).clamp(min=0)
     u, v = u.clamp(-1.5, 1.5), v.clamp(-1.5, 1.5)
     a, b, c, d, e, f = 4 * queries.shapes.T[..., None]
-    return a + u * (b + c * u + d * v) + v * (e + f * v) - 12 * outside * (1 + 4 * outside)
+    return a + u * (b + c * u + d * v) + v * (e + f * v) - 8 * outside * (1 + 4 * outside)
 
 
 def _dense_logits(queries: Prediction, features: Tensor, part: slice) -> Tensor:
     queries, (height, width) = _select(queries, part), features.shape[1:]
     points = cell_centres(height, width, features.device) * features.new_tensor([width, height]) * MASK_STRIDE
-    return (queries.embeddings @ features.flatten(1) + _box_prior(queries, points)).view(-1, height, width)
+    return mask_logits(queries.embeddings, features) + _box_prior(queries, points).view(-1, height, width)

@@ -51,13 +51,15 @@ class DecoderLayer(nn.Module):
 class QueryDecoder(nn.Module):
     """The layers, and the heads that every layer shares. Its owner decides where queries start and what they see."""
 
-    def __init__(self, *, width: int, heads: int, hidden: int, layers: int, logits: int, self_attention: bool) -> None:
+    def __init__(
+        self, *, width: int, heads: int, mask_width: int, hidden: int, layers: int, logits: int, self_attention: bool
+    ) -> None:
         super().__init__()
         self.level_codes = nn.Parameter(torch.randn(LEVELS, width))
         self.layers = nn.ModuleList(DecoderLayer(width, heads, hidden, self_attention) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
         self.classify = nn.Linear(width, logits)
-        self.embed_mask = mlp(width, width, width, width)
+        self.embed_mask = mlp(width, width, width, mask_width)
 
     def forward(self, queries: Tensor) -> tuple[Tensor, Tensor]:
         """Class logits and mask embeddings, in fp32."""

@@ -7,24 +7,43 @@ from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, Backbone
 from torch import Tensor, nn
 
+from mcsam_d2.modeling.layers import ChannelNorm, start_small
 from mcsam_d2.modeling.precision import uses_bf16
 from mcsam_d2.modeling.sam.aggregator import Aggregator
 from mcsam_d2.modeling.sam.encoder import SamMonaEncoder
-from mcsam_d2.modeling.sam.pyramid import STRIDES, Pyramid
+from mcsam_d2.modeling.sam.pyramid import STRIDES, DetailPyramid, Pyramid
 from mcsam_d2.modeling.sam.weights import fingerprint, load_encoder
+
+_SAM_NECK_WIDTH = 256
 
 
 class SamBackbone(Backbone):
     """Takes RGB images of any size, normalised with ImageNet's mean and deviation."""
 
     def __init__(
-        self, encoder: SamMonaEncoder, *, taps: tuple[int, ...], width: int, detail: int, bf16: bool, base: str
+        self,
+        encoder: SamMonaEncoder,
+        *,
+        taps: tuple[int, ...],
+        width: int,
+        outputs: int,
+        detail: int,
+        bf16: bool,
+        base: str,
     ) -> None:
         super().__init__()
         self.encoder, self.taps, self.bf16 = encoder, taps, bf16
         self.base_fingerprint = base
-        self.aggregator = Aggregator(len(taps), encoder.channels, width, 256)
-        self.pyramid = Pyramid(256, detail)
+        # SAM's neck fits its last block alone, so a shortened encoder gets one that trains.
+        self.neck = nn.Sequential()
+        if encoder.sam.neck is None:
+            self.neck = nn.Sequential(nn.Conv2d(encoder.channels, outputs, 1), ChannelNorm(outputs))
+        else:
+            outputs = _SAM_NECK_WIDTH
+        self.aggregator = Aggregator(len(taps), encoder.channels, width, outputs)
+        if encoder.sam.neck is None:
+            start_small(self.aggregator.fuse[-1])
+        self.pyramid = DetailPyramid(outputs, detail) if detail else Pyramid(outputs)
         for part in (self.aggregator, self.pyramid):
             nn.Module.to(part, memory_format=torch.channels_last)  # type: ignore[call-overload]
         if bf16:
@@ -42,9 +61,8 @@ class SamBackbone(Backbone):
         images = F.pad(images, (0, -images.shape[3] % 16, 0, -images.shape[2] % 16))
         images = images.contiguous(memory_format=torch.channels_last)
         with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bf16):
-            neck, taps = self.encoder(images, self.taps)
-            tokens = self.aggregator(taps)
-            levels = self.pyramid(tokens if neck is None else neck + tokens, images)
+            last, taps = self.encoder(images, self.taps)
+            levels = self.pyramid(self.neck(last) + self.aggregator(taps), images)
         return {name: level.float() for name, level in zip(STRIDES, levels, strict=True)}
 
 
@@ -62,13 +80,11 @@ def build_sam_backbone(cfg: CfgNode, input_shape: ShapeSpec | None = None) -> Sa
         mona_dropout=options.MONA.DROPOUT,
         checkpointing=cfg.MODEL.ACTIVATION_CHECKPOINTING,
     )
-    depth = len(sam.blocks)
-    # Without the neck nothing else reads the last block, so the taps count back from it.
-    first_tap = 0 if sam.neck is not None else (depth - 1) % 2
     return SamBackbone(
         encoder,
-        taps=tuple(range(first_tap, depth, 2)),
+        taps=tuple(range(0, len(sam.blocks), 2)),
         width=options.AGGREGATOR_WIDTH,
+        outputs=options.NECK_WIDTH,
         detail=options.DETAIL_WIDTH,
         bf16=uses_bf16(cfg.MODEL.PRECISION, cfg.MODEL.DEVICE),
         base=base,

@@ -22,7 +22,7 @@ class SamMonaEncoder(nn.Module):
     """Two Mona adapters to a block, one after each residual sum.
 
     Args:
-        depth: run only this many blocks (0: all). SAM's neck fits the last block alone, so a shorter encoder has none.
+        depth: run only this many blocks (0: all). A shortened encoder has no neck.
         first_adapted: the first block with adapters, from 0. The backward pass stops there.
         global_span: global blocks attend within equal parts of at most this many tokens a side, so that time and
             memory grow linearly with larger images.
@@ -60,8 +60,8 @@ class SamMonaEncoder(nn.Module):
             if isinstance(module, nn.Linear):
                 module.to(dtype)
 
-    def forward(self, images: Tensor, taps: tuple[int, ...] = ()) -> tuple[Tensor | None, list[Tensor]]:
-        """Return the neck's output and the outputs of the blocks in `taps` (from 0), all `(B, C, H / 16, W / 16)`."""
+    def forward(self, images: Tensor, taps: tuple[int, ...] = ()) -> tuple[Tensor, list[Tensor]]:
+        """The output, through the neck if any, and those of the blocks `taps` (from 0), all `(B, C, H / 16, W / 16)`."""
         x = self.sam.patch_embed(images)
         x = (x + self._positions(*x.shape[1:3])).contiguous()
         tapped = []
@@ -72,7 +72,8 @@ class SamMonaEncoder(nn.Module):
                 x = self._block(x, index)
             if index in taps:
                 tapped.append(x.permute(0, 3, 1, 2))
-        return None if self.sam.neck is None else self.sam.neck(x.permute(0, 3, 1, 2)), tapped
+        last = x.permute(0, 3, 1, 2)
+        return last if self.sam.neck is None else self.sam.neck(last), tapped
 
     def _positions(self, height: int, width: int) -> Tensor:
         # Cropped, not resized, so that a token keeps its meaning at any size; mirrored past 1024 px, so without a jump.

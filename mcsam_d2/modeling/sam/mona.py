@@ -8,7 +8,7 @@ _FILTER_SIZES = (3, 5, 7)
 
 
 class Mona(nn.Module):
-    """`x + Up(Dropout(GELU(Mix(Down(LN(x) * s1 + x * s2)))))` on `(B, H, W, C)`. Eq. 1 leaves the outer residual out."""
+    """`x + Up(Dropout(GELU(Mix(Down(LN(x) * s1 + x * s2)))))` on `(B, H, W, C)`. Eq. 1 omits the outer residual."""
 
     def __init__(self, channels: int, width: int = 64, dropout: float = 0.1) -> None:
         super().__init__()
