@@ -3,7 +3,6 @@ _BASE_: base.yaml
 MODEL:
   SAM:
     DEPTH: 7
-    GLOBAL_SPAN: 64
     NECK_WIDTH: 96
     AGGREGATOR_WIDTH: 32
     DETAIL_WIDTH: 32

@@ -17,7 +17,6 @@ def add_keys(cfg: CfgNode) -> None:
     sam.WEIGHTS = ""  # SAM's original .pth, or the hub's model.safetensors or its folder. Empty: download it.
     sam.DEPTH = 0  # Run only the first blocks. 0: all.
     sam.NECK_WIDTH = 256  # Channels of the trained neck that replaces SAM's where DEPTH shortens the encoder.
-    sam.GLOBAL_SPAN = 64  # Global attention reaches over at most this many tokens of 16 px a side (up to 64).
     sam.AGGREGATOR_WIDTH = 32  # Channels that the aggregator keeps of each tapped block.
     sam.DETAIL_WIDTH = 0  # Channels of a convolutional path from the image to strides 4 and 8. 0: none.
     sam.MONA = CfgNode()

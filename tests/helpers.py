@@ -112,3 +112,14 @@ def run_script(script, *arguments):
 
 def metrics(folder):
     return [json.loads(line) for line in (folder / "metrics.json").read_text().splitlines()]
+
+
+def fix_sample_points(patch):
+    """Give every mask the same random points, in whatever order the masks come."""
+    rand = torch.rand
+    points = rand(2000, 2, generator=torch.Generator().manual_seed(0))
+
+    def fixed(*size, **options):
+        return points[: size[1]].repeat(size[0], 1, 1) if size[2:] == (2,) else rand(*size, **options)
+
+    patch.setattr(torch, "rand", fixed)

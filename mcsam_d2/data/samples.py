@@ -61,7 +61,8 @@ class Crops(WholeImages):
     def __getitem__(self, number: int) -> dict[str, Any]:
         rng = np.random.default_rng([self.seed, 1, number])
         side = self.options.CROP_SIZE
-        crop, files = Piece(np.tile(self.fill, (side, side, 1)), []), []
+        crop = Piece(np.tile(self.fill, (side, side, 1)), [])
+        files: list[str] = []
         free = [(np.array([0, 0]), np.array([side, side]))]
         while free:
             corner, room = free.pop()

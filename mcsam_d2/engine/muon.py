@@ -19,7 +19,7 @@ class Muon(torch.optim.AdamW):
     """
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         held = {}
         for group in self.param_groups:
             alike = defaultdict(list)

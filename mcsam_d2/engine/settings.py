@@ -128,7 +128,6 @@ def _check(cfg: CfgNode) -> None:
         **dict.fromkeys(("SOLVER.WARMUP_FRACTION", "TEST.SCORE_THRESHOLD", "INPUT.LIGHT_JITTER"), (0, 1)),
         "INPUT.SCALE": (0, 16),
         "MODEL.SAM.DEPTH": (0, VARIANTS[cfg.MODEL.SAM.VARIANT].depth),
-        "MODEL.SAM.GLOBAL_SPAN": (1, 64),
     }
     for key, (low, high) in ranges.items():
         if not low <= values[key] <= high:

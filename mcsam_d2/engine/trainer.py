@@ -35,7 +35,8 @@ def train(run: Run) -> None:
         optimizer.load_state_dict(run.resumed.training["optimizer"])
         first = run.resumed.training["iteration"] + 1
     _introduce(run, first)
-    data, skipped = batches(cfg, run.records, first), []
+    data = batches(cfg, run.records, first)
+    skipped: list[str] = []
     began, reported = time.monotonic(), -math.inf
     with ExitStack() as stack, EventStorage(first) as storage:
         writers = _writers(run, stack)

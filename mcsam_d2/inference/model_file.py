@@ -26,7 +26,7 @@ _BASE_PREFIX = "backbone.encoder.sam."
 _SETTINGS = (
     *(f"MODEL.{key}" for key in ("META_ARCHITECTURE", "BACKBONE.NAME", "CLASS_NAMES", "CLASS_IDS")),
     *(f"MODEL.{key}" for key in ("PIXEL_MEAN", "PIXEL_STD")),
-    *(f"MODEL.SAM.{key}" for key in ("VARIANT", "DEPTH", "GLOBAL_SPAN")),
+    *(f"MODEL.SAM.{key}" for key in ("VARIANT", "DEPTH")),
     *(f"MODEL.SAM.{key}" for key in ("NECK_WIDTH", "AGGREGATOR_WIDTH", "DETAIL_WIDTH")),
     *(f"MODEL.SAM.MONA.{key}" for key in ("FIRST_BLOCK", "WIDTH")),
     *(f"MODEL.MASK2FORMER.{key}" for key in ("QUERIES", "NUM_QUERIES", "WIDTH", "MASK_WIDTH", "HEADS")),

@@ -78,7 +78,7 @@ def trim(patch: np.ndarray, x: int, y: int, above: int = 0) -> tuple[np.ndarray,
 
 def _bilinear(buffer: Tensor, points_xy: Tensor, boxes: Tensor, starts: Tensor) -> Tensor:
     sizes = boxes[..., 2:] - boxes[..., :2]
-    local = (points_xy - boxes[..., :2] + 0.5).clamp(min=0).minimum(sizes + 1)
+    local = (points_xy - boxes[..., :2] + 0.5).nan_to_num().clamp(min=0).minimum(sizes + 1)
     cell = local.long()
     right, down = (local - cell).unbind(-1)
     row = sizes[..., 0] + 3

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from detectron2.modeling import build_model
 
-from helpers import run_script, small_config, training_item
+from helpers import fix_sample_points, run_script, small_config, training_item
 from mcsam_d2.engine.optimizer import build_optimizer, set_rate
 from mcsam_d2.engine.step import take_step
 
@@ -19,10 +19,10 @@ def gradient(queries, sam_file, per_pass, images=slice(None)):
     )
     cfg.SOLVER.IMS_PER_PASS, cfg.SOLVER.CLIP_GRADIENTS.ENABLED = per_pass, False
     torch.manual_seed(0)
-    model, points = build_model(cfg), torch.rand(2000, 2)
+    model = build_model(cfg)
     batch = [training_item(boxes, seed=seed) for seed, boxes in enumerate(BOXES)][images]
-    with pytest.MonkeyPatch.context() as patch:  # The same points, in whatever order the images come.
-        patch.setattr(torch, "rand", lambda n, count, _, device: points[:count].repeat(n, 1, 1))
+    with pytest.MonkeyPatch.context() as patch:
+        fix_sample_points(patch)
         losses = take_step(model, build_optimizer(model, cfg), batch, cfg)
     return losses["total_loss"], torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
 

@@ -29,12 +29,21 @@ def train(sam_file, ships, tmp_path):
 @pytest.mark.parametrize(
     ("queries", "changes"),
     [
-        ("learned", {"SOLVER__MAX_ITER": 200, "INPUT__IMAGE_SIZE": 128, "INPUT__RANDOM_FLIP": "none"}),
-        ("proposed", {"SOLVER__MAX_ITER": 150, "INPUT__OBJECT_SIZE": 32}),
+        (
+            "learned",
+            {
+                "SOLVER__MAX_ITER": 250,
+                "SOLVER__BASE_LR": 1e-3,
+                "INPUT__IMAGE_SIZE": 128,
+                "MODEL__LOSS__POINTS": 3000,
+                "INPUT__RANDOM_FLIP": "none",
+            },
+        ),
+        ("proposed", {"SOLVER__MAX_ITER": 300, "INPUT__OBJECT_SIZE": 32}),
     ],
 )
 def test_overfits_a_few_images(queries, changes, train, ships):
-    lines = metrics(train(queries, DATASETS__TEST=ships, SOLVER__BASE_LR=2e-3, SOLVER__WARMUP_FRACTION=0.1, **changes))
+    lines = metrics(train(queries, DATASETS__TEST=ships, SOLVER__WARMUP_FRACTION=0.1, **changes))
     assert lines[-1]["total_loss"] < lines[0]["total_loss"] / 2
     assert lines[-1]["segm/AP50"] >= 80
     assert lines[-1]["bbox/AP50"] >= 80

@@ -7,6 +7,7 @@ import torch
 from transformers import Mask2FormerConfig
 from transformers.models.mask2former import modeling_mask2former as reference
 
+from helpers import fix_sample_points
 from mcsam_d2.modeling.mask2former.learned import LearnedQueries
 from mcsam_d2.modeling.mask2former.pixel_decoder import PixelDecoder
 from mcsam_d2.modeling.mask2former.structures import LossSettings, Targets
@@ -118,9 +119,7 @@ def test_losses_with_deep_supervision(decoders, counts, monkeypatch):
     boxed = [BoxedMasks.from_dense(mask) for mask in masks]
     targets = [Targets(c, b.boxes_xyxy.float(), b, torch.zeros(0, 4)) for c, b in zip(classes, boxed, strict=True)]
     predictions = run_theirs(features, levels)
-    # The two draw their points in different orders, so both get the same ones for every mask.
-    points = torch.rand(3 * POINTS, 2)
-    monkeypatch.setattr(torch, "rand", lambda n, count, _, device: points[:count].repeat(n, 1, 1))
+    fix_sample_points(monkeypatch)
 
     found = ours.losses(features, levels, targets, sum(counts) / 2)
     criterion = reference.Mask2FormerLoss(CONFIG, {})

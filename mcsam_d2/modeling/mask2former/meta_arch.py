@@ -116,11 +116,14 @@ class Mask2Former(nn.Module):
             with torch.no_grad():
                 found = self.queries.candidates(features, levels, self.threshold)
         results = zip(found, images, batched_inputs, strict=True)
-        return [{"instances": self._instances(c, image.shape[1:], _original_hw(x))} for c, image, x in results]
+        return [
+            {"instances": self._instances(c, (image.shape[1], image.shape[2]), _original_hw(x))}
+            for c, image, x in results
+        ]
 
     def _at_working_size(self, item: dict) -> Tensor:
         sizing = Sizing(self.sizing.square_px, self.sizing.scale or self.trained_scale.item())
-        pixels = resize(item["image"].permute(1, 2, 0).cpu().numpy(), sizing.working_hw(*_original_hw(item)))
+        pixels = resize(item["image"].permute(1, 2, 0).float().cpu().numpy(), sizing.working_hw(*_original_hw(item)))
         return torch.from_numpy(pixels).permute(2, 0, 1)
 
     def _batch(self, images: list[Tensor]) -> Tensor:

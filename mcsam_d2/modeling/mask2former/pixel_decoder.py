@@ -78,10 +78,11 @@ class PixelDecoder(nn.Module):
             for c in reversed(channels[1:])
         )
         self.level_codes = nn.Parameter(torch.randn(LEVELS, width))
-        self.layers = nn.ModuleList(DeformableLayer(width, heads, hidden) for _ in range(layers))
+        stack = [DeformableLayer(width, heads, hidden) for _ in range(layers)]
+        self.layers = nn.ModuleList(stack)
         if local:
             self.level_codes.data *= 0.1
-            start_small(*(branch for layer in self.layers for branch in (layer.output, layer.ffn[-1])))
+            start_small(*(branch for layer in stack for branch in (layer.output, layer.ffn[-1])))
         self.narrow = nn.Identity() if mask_width == width else nn.Conv2d(width, mask_width, 1)
         self.lateral = nn.Sequential(nn.Conv2d(channels[0], mask_width, 1, bias=False), make_norm(norm, mask_width))
         self.smooth = conv_norm_relu(mask_width, mask_width, 3, norm=norm)

@@ -15,7 +15,8 @@ def mask_logits(embeddings: Tensor, features: Tensor) -> Tensor:
 
 def sample(maps: Tensor, points: Tensor, padding: str = "zeros") -> Tensor:
     """Bilinear values `(N, C, P)` of `maps (N, C, H, W)` at `points (N, P, 2)`."""
-    return F.grid_sample(maps, 2 * points[:, None] - 1, padding_mode=padding, align_corners=False)[:, :, 0]
+    grid = (2 * points[:, None] - 1).nan_to_num()  # On a CPU, a NaN point crashes grid_sample's backward pass.
+    return F.grid_sample(maps, grid, padding_mode=padding, align_corners=False)[:, :, 0]
 
 
 @torch.no_grad()

@@ -34,7 +34,7 @@ class ProposalHead(nn.Module):
         super().__init__()
         self.classify = mlp(width, width, classes)
         self.locate = mlp(width, width, 4)
-        nn.init.constant_(self.classify[-1].bias, PRIOR_LOGIT)
+        nn.init.constant_(self.classify[-1].get_parameter("bias"), PRIOR_LOGIT)
         start_small(self.locate[-1], factor=0)
 
     def forward(self, levels: list[Tensor]) -> Proposals:

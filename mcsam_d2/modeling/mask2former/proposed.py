@@ -29,7 +29,7 @@ from mcsam_d2.modeling.mask2former.proposals import (
     move_boxes,
     quality_loss,
 )
-from mcsam_d2.modeling.mask2former.query_decoder import QueryDecoder
+from mcsam_d2.modeling.mask2former.query_decoder import DecoderLayer, QueryDecoder
 from mcsam_d2.modeling.mask2former.structures import MASK_STRIDE, Candidates, LossSettings, Targets
 
 _GRID = 6  # A query sees this many points a side...
@@ -59,8 +59,9 @@ class ProposedQueries(nn.Module):
         self.geometry = mlp(width, width, 4 + 6)
         nn.init.constant_(self.decoder.classify.bias, PRIOR_LOGIT / 2)
         start_small(self.geometry[-1], factor=0)
-        for layer in self.decoder.layers:
-            start_small(layer.cross_attention.output, layer.ffn[-1])
+        for layer in self.decoder.modules():
+            if isinstance(layer, DecoderLayer):
+                start_small(layer.cross_attention.output, layer.ffn[-1])
 
     def forward(self, levels: list[Tensor], proposals: Proposals, chosen: Tensor) -> list[Prediction]:
         """Refine the tokens `chosen (B, Q)`; one prediction of `(B, Q, ...)` for each layer."""

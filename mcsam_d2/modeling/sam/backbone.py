@@ -75,7 +75,6 @@ def build_sam_backbone(cfg: CfgNode, input_shape: ShapeSpec | None = None) -> Sa
         sam,
         depth=options.DEPTH,
         first_adapted=options.MONA.FIRST_BLOCK,
-        global_span=options.GLOBAL_SPAN,
         mona_width=options.MONA.WIDTH,
         mona_dropout=options.MONA.DROPOUT,
         checkpointing=cfg.MODEL.ACTIVATION_CHECKPOINTING,

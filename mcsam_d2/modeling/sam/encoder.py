@@ -24,8 +24,6 @@ class SamMonaEncoder(nn.Module):
     Args:
         depth: run only this many blocks (0: all). A shortened encoder has no neck.
         first_adapted: the first block with adapters, from 0. The backward pass stops there.
-        global_span: global blocks attend within equal parts of at most this many tokens a side, so that time and
-            memory grow linearly with larger images.
     """
 
     def __init__(
@@ -34,7 +32,6 @@ class SamMonaEncoder(nn.Module):
         *,
         depth: int = 0,
         first_adapted: int = 0,
-        global_span: int = NATIVE_TOKENS,
         mona_width: int = 64,
         mona_dropout: float = 0.1,
         checkpointing: bool = False,
@@ -44,14 +41,10 @@ class SamMonaEncoder(nn.Module):
         if 0 < depth < len(sam.blocks):
             sam.blocks, sam.neck = sam.blocks[:depth], None
         self.channels: int = sam.pos_embed.shape[-1]
-        self.global_span = global_span
         self.checkpointing = checkpointing
         self.adapters = nn.ModuleList(
-            nn.ModuleList(
-                Mona(self.channels, mona_width, mona_dropout) if index >= first_adapted else nn.Identity()
-                for _ in range(2)
-            )
-            for index in range(len(sam.blocks))
+            Mona(self.channels, mona_width, mona_dropout) if index >= 2 * first_adapted else nn.Identity()
+            for index in range(2 * len(sam.blocks))
         )
 
     def store_linears_in(self, dtype: torch.dtype) -> None:
@@ -61,7 +54,7 @@ class SamMonaEncoder(nn.Module):
                 module.to(dtype)
 
     def forward(self, images: Tensor, taps: tuple[int, ...] = ()) -> tuple[Tensor, list[Tensor]]:
-        """The output, through the neck if any, and those of the blocks `taps` (from 0), all `(B, C, H / 16, W / 16)`."""
+        """The output, after any neck, and those of the blocks `taps` (from 0), all `(B, C, H / 16, W / 16)`."""
         x = self.sam.patch_embed(images)
         x = (x + self._positions(*x.shape[1:3])).contiguous()
         tapped = []
@@ -82,12 +75,16 @@ class SamMonaEncoder(nn.Module):
         return self.sam.pos_embed[:, mirrored[:height, None], mirrored[:width]]
 
     def _block(self, x: Tensor, index: int) -> Tensor:
-        block, (after_attention, after_mlp) = self.sam.blocks[index], self.adapters[index]
+        block, after_attention, after_mlp = (
+            self.sam.blocks[index],
+            self.adapters[2 * index],
+            self.adapters[2 * index + 1],
+        )
         x = after_attention(x + self._attention(block.attn, block.norm1(x), block.window_size))
         return after_mlp(x + block.mlp(block.norm2(x)))
 
     def _attention(self, attention: Attention, x: Tensor, window: int) -> Tensor:
-        heights, widths = (_parts(side, window, self.global_span) for side in x.shape[1:3])
+        heights, widths = (_parts(side, window) for side in x.shape[1:3])
         strips = []
         # Whole windows and the cut ones at the right and bottom go separately, so that no query is padding.
         for strip, (_, height) in zip(attention.qkv(x).split([n for n, _ in heights], 1), heights, strict=True):
@@ -100,9 +97,10 @@ def _join(parts: list[Tensor], dim: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
 
-def _parts(side: int, window: int, span: int) -> list[tuple[int, int]]:
+def _parts(side: int, window: int) -> list[tuple[int, int]]:
     """Cut a side into a run of whole windows and a rest, as (tokens, tokens to a window)."""
-    size = window or math.ceil(side / math.ceil(side / span))
+    # Past 1024 px, global blocks attend within equal parts: SAM knows no longer offsets, and time stays linear.
+    size = window or math.ceil(side / math.ceil(side / NATIVE_TOKENS))
     rest = side % size
     return [part for part in ((side - rest, size), (rest, rest)) if part[0]]
 

@@ -33,6 +33,7 @@ class Mona(nn.Module):
 
     def _folded_filter(self) -> tuple[Tensor, Tensor]:
         """The mean of the three depthwise filters and their skip, as one 7 x 7 filter and its bias."""
-        weights = [F.pad(f.weight, [(7 - size) // 2] * 4) for f, size in zip(self.filters, _FILTER_SIZES, strict=True)]
+        parameters: list[Tensor] = list(self.filters.parameters())  # Weights and biases in turn.
+        weights = [F.pad(weight, [(7 - weight.shape[-1]) // 2] * 4) for weight in parameters[::2]]
         skip = F.pad(torch.ones_like(weights[0][..., :1, :1]), [3] * 4)
-        return torch.stack(weights).mean(0) + skip, torch.stack([f.bias for f in self.filters]).mean(0)
+        return torch.stack(weights).mean(0) + skip, torch.stack(parameters[1::2]).mean(0)
