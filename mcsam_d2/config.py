@@ -46,7 +46,7 @@ def add_keys(cfg: CfgNode) -> None:
 
     cfg.INPUT.IMAGE_SIZE = 1024  # Resize the longer side to this, and pad to a square. 0: use SCALE.
     cfg.INPUT.SCALE = 0.0  # Resize every image by this factor. 0: the factor that gives OBJECT_SIZE.
-    cfg.INPUT.OBJECT_SIZE = 48  # The longer side in pixels that the median training object should get.
+    cfg.INPUT.OBJECT_SIZE = 42  # The longer side in pixels that the median training object should get.
     cfg.INPUT.CROP_SIZE = 0  # Train on square crops around objects. 0: on whole images.
     cfg.INPUT.CELL_SIZE = 0  # Fill each crop with pieces of several images, at least this wide. 0: one piece.
     cfg.INPUT.SCALE_JITTER = 0.0  # Crops: scale by a random factor within this share of the scale.

@@ -27,6 +27,7 @@ def machine(tmp_path, monkeypatch):
         build = "cuda" if "detectron2=0.6=cuda*" in command else "cpu"
         step = "pip" if "pip" in command else f"{'solve' if '--dry-run' in command else command[1]} {build}"
         steps.append(step)
+        bootstrap.SCRATCH.mkdir(exist_ok=True)
         if step.startswith("create"):
             bootstrap.PREFIX.mkdir()  # like micromamba, refuses a leftover
         if step in state.failing and check:
@@ -35,7 +36,7 @@ def machine(tmp_path, monkeypatch):
 
     def set_up():
         steps.clear()
-        for name in ("PREFIX", "SCRATCH", "STAMP", "ROOT"):
+        for name in ("PREFIX", "SCRATCH", "STAMP", "CLAIM", "ROOT"):
             monkeypatch.setattr(bootstrap, name, state.root / getattr(bootstrap, name).relative_to(bootstrap.ROOT))
         bootstrap.main()
         return steps
@@ -65,6 +66,13 @@ def test_running_again_repairs_an_unfinished_set_up(machine, step, repair):
         machine.set_up()
     machine.failing = set()
     assert machine.set_up() == repair
+
+
+def test_another_tools_environment_is_left_alone(machine):
+    (machine.root / ".conda/theirs").mkdir(parents=True)
+    with pytest.raises(SystemExit, match="not made by this set-up"):
+        machine.set_up()
+    assert (machine.root / ".conda/theirs").exists()
 
 
 def test_a_moved_clone_gets_a_new_environment(machine):

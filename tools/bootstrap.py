@@ -23,6 +23,8 @@ PREFIX = ROOT / ".conda"
 SCRATCH = ROOT / ".conda-setup"
 # Says what has finished. A step is recorded only after it succeeds.
 STAMP = PREFIX / "mcsam-setup.json"
+# Marks an unfinished environment as ours to replace. Editors make a .conda/ of their own.
+CLAIM = SCRATCH / "claim"
 
 PLATFORMS = {("Linux", "x86_64"), ("Darwin", "x86_64"), ("Darwin", "arm64")}
 BUILDS = {
@@ -101,6 +103,8 @@ def mend_launchers() -> None:
 
 def install_environment(builds: list[str], finished_build: str | None) -> str:
     """Install the first of `builds` that solves, and return its name. A finished one is updated in place."""
+    if PREFIX.exists() and not STAMP.exists() and not CLAIM.exists():
+        raise SystemExit(f"{PREFIX} was not made by this set-up, which would replace it. Move it away, then retry.")
     micromamba = fetch_micromamba()
     options: list[str | Path] = ["--yes", "--root-prefix", SCRATCH / "root", "--file", ROOT / "environment.yml"]
     options += ["--override-channels", "--channel", "conda-forge"]
@@ -114,6 +118,7 @@ def install_environment(builds: list[str], finished_build: str | None) -> str:
         raise SystemExit("Check the network and environment.yml, or see docs/install.md for the other way to install.")
 
     print(f"Installing the {build} build in {PREFIX}. This takes a few minutes.", flush=True)
+    CLAIM.touch()
     STAMP.unlink(missing_ok=True)
     update = build == finished_build
     if not update and PREFIX.exists():

@@ -6,7 +6,6 @@ import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from mcsam_d2.errors import InputError
 
@@ -28,6 +27,8 @@ def command() -> Iterator[None]:
         yield
     except InputError as error:
         sys.exit(f"Error: {error}")
+    except OSError as error:
+        sys.exit(f"Error: {error}. Check the path, its permissions and the space on its disk.")
 
 
 def log_to(handler: logging.Handler) -> None:
@@ -37,10 +38,3 @@ def log_to(handler: logging.Handler) -> None:
         logger.setLevel(logging.INFO)
         logger.addHandler(handler)
         logger.propagate = False
-
-
-def make_folder(path: Path) -> None:
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot make the output folder {path} ({error.strerror}). Choose another.") from error

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from mcsam_d2.cli.common import command, make_folder
+from mcsam_d2.cli.common import command
 from mcsam_d2.errors import InputError
 from mcsam_d2.imagery.read import SUFFIXES, read_image
 
@@ -45,7 +45,7 @@ def _draw_all(args: argparse.Namespace) -> None:
     for image, picture in pictures.items():
         start, pixels = time.monotonic(), read_image(image)
         instances = predict(model, pixels)
-        make_folder(picture.parent)
+        picture.parent.mkdir(parents=True, exist_ok=True)
         with replacing(picture) as file:
             draw(pixels, instances, cfg.MODEL.CLASS_NAMES).save(file, "PNG", compress_level=1)
         logger.info("%s: %d objects in %.1f s, drawn in %s", image, len(instances), time.monotonic() - start, picture)

@@ -2,13 +2,14 @@
 
 import argparse
 import logging
+import sys
 from pathlib import Path
 
 import torch
 from detectron2.engine import default_argument_parser, launch
 from detectron2.utils import comm
 
-from mcsam_d2.cli.common import command, log_to, make_folder
+from mcsam_d2.cli.common import command, log_to
 from mcsam_d2.engine.run import prepare_evaluation, prepare_training
 from mcsam_d2.engine.settings import load_config
 from mcsam_d2.engine.trainer import evaluate_only, train
@@ -18,14 +19,17 @@ from mcsam_d2.files import replacing
 
 def main() -> None:
     args = default_argument_parser().parse_args()
-    launch(
-        _work,
-        num_gpus_per_machine=max(1, min(args.num_gpus, torch.cuda.device_count())),
-        num_machines=args.num_machines if torch.cuda.is_available() else 1,
-        machine_rank=args.machine_rank,
-        dist_url=args.dist_url,
-        args=(args,),
-    )
+    try:
+        launch(
+            _work,
+            num_gpus_per_machine=max(1, min(args.num_gpus, torch.cuda.device_count())),
+            num_machines=args.num_machines if torch.cuda.is_available() else 1,
+            machine_rank=args.machine_rank,
+            dist_url=args.dist_url,
+            args=(args,),
+        )
+    except torch.multiprocessing.ProcessExitedException as error:  # The process has printed its own message.
+        sys.exit(f"Stopped: {error}")
 
 
 def _work(args: argparse.Namespace) -> None:
@@ -37,7 +41,7 @@ def _work(args: argparse.Namespace) -> None:
         cfg, stored = load_config(args.config_file, args.opts, trained=args.eval_only)
         run = prepare_evaluation(cfg, stored) if args.eval_only else prepare_training(cfg, stored, args.resume)
         folder = Path(cfg.OUTPUT_DIR)
-        make_folder(folder)
+        folder.mkdir(parents=True, exist_ok=True)
         if comm.is_main_process():
             log_to(logging.FileHandler(folder / "log.txt", encoding="utf-8"))
         if args.eval_only:

@@ -1,5 +1,6 @@
 """Data sets by registered name or by the path of a COCO JSON file."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ from detectron2.structures import BoxMode
 
 from mcsam_d2.errors import InputError
 from mcsam_d2.labels.coco import read_coco
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -47,9 +50,25 @@ def load_dataset(name: str, images: str = "") -> Dataset:
         records = DatasetCatalog.get(name)
     except OSError as error:  # From loaders that others registered.
         raise InputError(f"Cannot load the data set {name!r} ({error}). Check $DETECTRON2_DATASETS.") from error
+    _ignore_bare_boxes(name, records)
     metadata = MetadataCatalog.get(name)
     ids = metadata.get("thing_dataset_id_to_contiguous_id") or {i: i for i in range(len(metadata.thing_classes))}
     return Dataset(name, records, list(metadata.thing_classes), sorted(ids, key=ids.__getitem__))
+
+
+def _ignore_bare_boxes(name: str, records: list[dict]) -> None:
+    """An object with a box and no mask becomes a crowd region, so that it is not taught as background."""
+    count = 0
+    for record in records:
+        for annotation in record.get("annotations", []):
+            if not annotation.get("segmentation"):
+                x, y, width, height = box_xywh(annotation)
+                x0, x1 = (min(max(value, 0), record["width"]) for value in (x, x + width))
+                y0, y1 = (min(max(value, 0), record["height"]) for value in (y, y + height))
+                annotation.update(segmentation=[[x0, y0, x1, y0, x1, y1, x0, y1]], iscrowd=1)
+                count += 1
+    if count:
+        logger.warning("%s: %d objects have a box and no mask, and count as crowd regions.", name, count)
 
 
 def classes_with_objects(datasets: list[Dataset]) -> dict[str, Any]:

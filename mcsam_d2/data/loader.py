@@ -1,5 +1,6 @@
 """From data sets to the batches of a run."""
 
+import pickle
 import statistics
 from collections.abc import Iterator
 
@@ -44,8 +45,9 @@ def batches(cfg: CfgNode, records: list[dict], first_step: int) -> Iterator[list
         (Crops if cfg.INPUT.CROP_SIZE else WholeImages)(records, cfg),
         batch_size=size // comm.get_world_size(),
         sampler=numbers,
-        collate_fn=list,
+        # Tensors would cross from the workers one file descriptor each, and a batch of 64 exhausts the usual limit.
+        collate_fn=pickle.dumps,
         # On a CPU, workers would only take cores from the model.
         num_workers=0 if cfg.MODEL.DEVICE == "cpu" else cfg.DATALOADER.NUM_WORKERS,
     )
-    return iter(loader)
+    return map(pickle.loads, loader)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from mcsam_d2.data.catalog import box_xywh
 from mcsam_d2.imagery.read import read_image
 from mcsam_d2.imagery.sizing import resize
 from mcsam_d2.labels.shapes import to_patch
@@ -35,11 +34,7 @@ class Piece:
         patches = []
         for annotation in record["annotations"]:
             kind = IGNORED if annotation.get("iscrowd") else annotation["category_id"]
-            if annotation.get("segmentation"):
-                patches.append(Patch(kind, *to_patch(annotation["segmentation"], record["height"], record["width"])))
-            else:
-                x, y, width, height = (round(value) for value in box_xywh(annotation))
-                patches.append(Patch(IGNORED, np.full((height, width), 255, np.uint8), x, y))
+            patches.append(Patch(kind, *to_patch(annotation["segmentation"], record["height"], record["width"])))
         return cls(read_image(record["file_name"]), patches)
 
     def cut(self, window: tuple[int, int, int, int], size_hw: tuple[int, int]) -> "Piece":
@@ -54,8 +49,10 @@ class Piece:
             corner = (np.array([patch.x - x0, patch.y - y0])) * scale
             low = np.floor(corner - scale).clip(0).astype(int)
             high = np.minimum(np.ceil(corner + scale * (width + 1, height + 1)), size_hw[::-1]).astype(int)
-            matrix = np.column_stack([np.diag(scale), corner - low + (scale - 1) / 2])
-            mask = cv2.warpAffine(patch.mask, matrix, (high - low).tolist())
+            rim = int(0.5 / scale.min())  # Averaging first keeps a thin object from falling between the samples.
+            smooth = cv2.blur(np.pad(patch.mask, rim), (2 * rim + 1,) * 2, borderType=cv2.BORDER_CONSTANT)
+            matrix = np.column_stack([np.diag(scale), corner - rim * scale - low + (scale - 1) / 2])
+            mask = cv2.warpAffine(smooth, matrix, (high - low).tolist())
             shown = patch.mask[max(y0 - patch.y, 0) : y1 - patch.y, max(x0 - patch.x, 0) : x1 - patch.x]
             # An object that fills half of the window counts, however large the rest of it is.
             enough = min(_LEAST_VISIBLE * np.count_nonzero(patch.mask), (x1 - x0) * (y1 - y0) / 2)

@@ -18,10 +18,16 @@ def save_checkpoint(model: nn.Module, optimizer: torch.optim.Optimizer, cfg: Cfg
     """Save the state after `step`, counted from 0."""
     folder = Path(cfg.OUTPUT_DIR)
     state = {"model": own_tensors(model), "optimizer": optimizer.state_dict(), "iteration": step, "seed": cfg.SEED}
+    state["recipe"] = recipe(cfg)
     with replacing(folder / (_FINAL if step + 1 == cfg.SOLVER.MAX_ITER else f"model_{step:07d}.pth")) as file:
         torch.save({**state, **header(model, cfg)}, file)
     for old in sorted(folder.glob(_NUMBERED))[:-_KEPT]:
         old.unlink()
+
+
+def recipe(cfg: CfgNode) -> dict[str, object]:
+    """What, beside the model's settings, must stay the same for the optimizer's state and the step to mean the same."""
+    return {f"SOLVER.{key}": cfg.SOLVER[key] for key in ("OPTIMIZER", "IMS_PER_BATCH")}
 
 
 def checkpoint_paths(folder: Path) -> list[Path]:

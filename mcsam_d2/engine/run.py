@@ -15,7 +15,7 @@ from torch import nn
 from mcsam_d2.data.catalog import Dataset, classes_with_objects, load_dataset
 from mcsam_d2.data.checks import check_dataset
 from mcsam_d2.data.loader import scale_for, training_records
-from mcsam_d2.engine.checkpoints import checkpoint_paths
+from mcsam_d2.engine.checkpoints import checkpoint_paths, recipe
 from mcsam_d2.errors import InputError, some
 from mcsam_d2.inference.model_file import FILE_NAME, ModelFile, settings_of
 
@@ -56,17 +56,25 @@ def prepare_training(cfg: CfgNode, stored: ModelFile | None, resume: bool) -> Ru
     cfg.SOLVER.MAX_ITER = cfg.SOLVER.MAX_ITER or math.ceil(cfg.SOLVER.EPOCHS * len(records) / cfg.SOLVER.IMS_PER_BATCH)
     if resumed:
         cfg.SEED = resumed.training["seed"]
-        if changed := [key for key, value in settings_of(cfg).items() if resumed.settings.get(key, value) != value]:
-            raise InputError(
-                f"{resumed.path} was trained with another {some(changed)}. "
-                f"Resume with --config-file {folder / 'config.yaml'}, or choose another OUTPUT_DIR."
-            )
+        _check_resumable(cfg, resumed)
     elif cfg.SEED < 0:
         cfg.SEED = comm.all_gather(secrets.randbits(31))[0]
     torch.manual_seed(cfg.SEED)  # The same in every process, so that all start from the same weights.
     run = _prepare(cfg, resumed or stored, train_sets, records)
     run.resumed = resumed
     return run
+
+
+def _check_resumable(cfg: CfgNode, resumed: ModelFile) -> None:
+    before = resumed.settings | resumed.training["recipe"]
+    changed = [key for key, value in (settings_of(cfg) | recipe(cfg)).items() if before.get(key, value) != value]
+    if resumed.training["iteration"] >= cfg.SOLVER.MAX_ITER:
+        changed.append("SOLVER.MAX_ITER")
+    if changed:
+        raise InputError(
+            f"{resumed.path} was trained with another {some(changed)}. "
+            f"Resume with --config-file {resumed.path.with_name('config.yaml')}, or choose another OUTPUT_DIR."
+        )
 
 
 def _fill_classes(cfg: CfgNode, train_sets: list[Dataset]) -> None:
@@ -95,4 +103,5 @@ def restore_model(cfg: CfgNode, stored: ModelFile | None) -> nn.Module:
     model = build_model(cfg)
     if stored:
         stored.load_into(model)
+        model.get_buffer("trained_scale").fill_(cfg.INPUT.SCALE or 1.0)  # The command line may have changed it.
     return model

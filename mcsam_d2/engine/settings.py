@@ -2,6 +2,7 @@
 
 import ast
 import difflib
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
@@ -15,10 +16,11 @@ from detectron2.modeling import BACKBONE_REGISTRY
 from detectron2.utils.file_io import PathManager
 
 from mcsam_d2 import add_mcsam_config
-from mcsam_d2.errors import InputError
-from mcsam_d2.inference.model_file import FILE_NAME, ModelFile
+from mcsam_d2.errors import InputError, some
+from mcsam_d2.inference.model_file import FILE_NAME, ModelFile, settings_of
 from mcsam_d2.modeling.sam.weights import VARIANTS
 
+logger = logging.getLogger(__name__)
 PathManager.set_logging(False)  # iopath's telemetry hook prints a traceback of its own on the first file.
 
 # Detectron2 keys that users reach for and that would do nothing here, with what to use.
@@ -49,7 +51,12 @@ def load_config(file: str, pairs: Sequence[str], trained: bool = False) -> tuple
             raise InputError(f"There is no model at {cfg.MODEL.WEIGHTS}. Train first, or set MODEL.WEIGHTS.")
     stored = ModelFile.read(Path(cfg.MODEL.WEIGHTS).expanduser()) if cfg.MODEL.WEIGHTS else None
     if stored:
-        apply(cfg, {key: value for key, value in stored.settings.items() if key not in typed}, str(stored.path))
+        settings = {key: value for key, value in stored.settings.items() if key not in typed}
+        if replaced := [key for key, value in settings_of(cfg).items() if value and settings.get(key, value) != value]:
+            logger.info(
+                "%s replaces the config's %s; only the command line goes before it.", stored.path, some(replaced)
+            )
+        apply(cfg, settings, str(stored.path))
     _check(cfg)
     return cfg, stored
 
@@ -103,11 +110,10 @@ def _flatten(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 def _check(cfg: CfgNode) -> None:
     values = dict(_flatten(cfg))
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     choices: dict[str, Sequence] = {
         "MODEL.META_ARCHITECTURE": ["Mask2Former"],
         "MODEL.BACKBONE.NAME": [name for name, _ in BACKBONE_REGISTRY],
-        "MODEL.DEVICE": ["cpu", "cuda", *gpus] if gpus else ["cpu"],
+        "MODEL.DEVICE": ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"],
         "MODEL.PRECISION": ["auto", "bf16", "fp32"],
         "MODEL.SAM.VARIANT": list(VARIANTS),
         "MODEL.MASK2FORMER.QUERIES": ["learned", "proposed"],
@@ -121,8 +127,10 @@ def _check(cfg: CfgNode) -> None:
             raise InputError(f"{key} is {values[key]!r}. Use {' or '.join(map(repr, allowed))}.")
     head = "MODEL.MASK2FORMER."
     ranges: dict[str, tuple[float, float]] = {
-        **dict.fromkeys((f"{head}{k}" for k in ("NUM_QUERIES", "HEADS", "QUERY_LAYERS", "WIDTH")), (1, 1e5)),
-        **dict.fromkeys(("SOLVER.IMS_PER_BATCH", "SOLVER.IMS_PER_PASS", "MODEL.LOSS.POINTS"), (1, 1e6)),
+        **dict.fromkeys((f"{head}{k}" for k in ("NUM_QUERIES", "HEADS", "QUERY_LAYERS")), (1, 1e5)),
+        **dict.fromkeys(("SOLVER.IMS_PER_BATCH", "SOLVER.IMS_PER_PASS"), (1, 1e6)),
+        **dict.fromkeys((f"{head}WIDTH", f"{head}MASK_WIDTH", "MODEL.SAM.NECK_WIDTH"), (32, 4096)),
+        "MODEL.LOSS.POINTS": (16, 1e6),
         **dict.fromkeys(("SOLVER.MAX_ITER", "SOLVER.EPOCHS", "SOLVER.BASE_LR", "SOLVER.WEIGHT_DECAY"), (0, 1e9)),
         **dict.fromkeys(("INPUT.IMAGE_SIZE", "INPUT.CROP_SIZE", "INPUT.CELL_SIZE"), (0, 8192)),
         **dict.fromkeys(("SOLVER.WARMUP_FRACTION", "TEST.SCORE_THRESHOLD", "INPUT.LIGHT_JITTER"), (0, 1)),
@@ -132,7 +140,10 @@ def _check(cfg: CfgNode) -> None:
     for key, (low, high) in ranges.items():
         if not low <= values[key] <= high:
             raise InputError(f"{key} is {values[key]}. Use a value from {low} to {high:,.0f}.")
-    if values[f"{head}WIDTH"] % 32 or values[f"{head}WIDTH"] % values[f"{head}HEADS"]:
-        raise InputError(f"{head}WIDTH is {values[f'{head}WIDTH']}. Use a multiple of 32 and of {head}HEADS.")
+    for key, unit in ((f"{head}WIDTH", 32), (f"{head}WIDTH", values[f"{head}HEADS"]), (f"{head}MASK_WIDTH", 32)):
+        if values[key] % unit:
+            raise InputError(f"{key} is {values[key]}. Use a multiple of {unit}.")
+    if [isinstance(beta, float) and 0 <= beta < 1 for beta in cfg.SOLVER.BETAS] != [True, True]:
+        raise InputError(f"SOLVER.BETAS is {cfg.SOLVER.BETAS}. Use two numbers below 1, such as (0.9, 0.999).")
     if cfg.INPUT.IMAGE_SIZE and (cfg.INPUT.SCALE or cfg.INPUT.CROP_SIZE):
         raise InputError("INPUT.IMAGE_SIZE trains on whole images. Set it to 0 to use INPUT.SCALE or INPUT.CROP_SIZE.")

@@ -29,7 +29,11 @@ def read_coco(file: Path, images: Path | None = None) -> tuple[list[dict], dict[
 def _records(content: dict, file: Path, images: Path | None) -> tuple[list[dict], dict[Any, str]]:
     categories = _by_id(content["categories"], "categories")
     names = {key: str(categories[key]["name"]) for key in sorted(categories, key=lambda k: (isinstance(k, str), k))}
-    index_of = {key: index for index, key in enumerate(names)}
+    # Categories of one name are one class, under the id used most: a parent class often shares its child's name.
+    used = Counter(_id(entry["category_id"]) for entry in content["annotations"])
+    main_id = {names[key]: key for key in sorted(names, key=used.__getitem__)}
+    classes = {key: name for key, name in names.items() if main_id[name] == key}
+    index_of = {name: index for index, name in enumerate(classes.values())}
     entries = _by_id(content["images"], "images")
     if not entries:
         raise InputError(f"{file} lists no images. Export it again.")
@@ -38,12 +42,12 @@ def _records(content: dict, file: Path, images: Path | None) -> tuple[list[dict]
     records = {
         key: {
             "file_name": str(folder / relative[key]),
-            "image_id": key,
+            "image_id": image_id,
             "height": int(entry["height"]),
             "width": int(entry["width"]),
             "annotations": [],
         }
-        for key, entry in entries.items()
+        for (key, entry), image_id in zip(entries.items(), _of_one_type(entries), strict=True)
     }
     empty = []
     for entry in content["annotations"]:
@@ -56,17 +60,24 @@ def _records(content: dict, file: Path, images: Path | None) -> tuple[list[dict]
         if annotation is None:
             empty.append(entry.get("id"))
         else:
-            records[image]["annotations"].append({**annotation, "category_id": index_of[category]})
-    if empty and len(empty) == len(content["annotations"]):
+            records[image]["annotations"].append({**annotation, "category_id": index_of[names[category]]})
+    if used and not any("segmentation" in a for record in records.values() for a in record["annotations"]):
         raise InputError(f"{file} holds boxes and no masks. Label the objects with polygons or masks.")
     if empty:
         logger.warning("%s: left out %d annotations that cover no pixel (ids %s).", file, len(empty), some(empty))
-    return list(records.values()), names
+    return list(records.values()), dict(
+        zip(_of_one_type({key: categories[key] for key in classes}), classes.values(), strict=True)
+    )
 
 
 def _id(value: Any) -> Any:
     """Exporters write one id as 2, 2.0 or "2"."""
     return int(value) if isinstance(value, float) or str(value).isdecimal() else value
+
+
+def _of_one_type(entries: dict[Any, dict]) -> list[Any]:
+    """pycocotools sorts ids, so where some are text, all stay as they were written."""
+    return list(entries) if all(isinstance(key, int) for key in entries) else [str(e["id"]) for e in entries.values()]
 
 
 def _by_id(entries: list[dict], kind: str) -> dict[Any, dict]:
@@ -90,18 +101,22 @@ def _find_images(file: Path, names: list[str]) -> Path:
 def _annotation(entry: dict, height: int, width: int) -> dict | None:
     segmentation = _segmentation(entry.get("segmentation") or [], height, width)
     if not segmentation:
-        return None
+        return {"bbox": _box(entry["bbox"])} if entry.get("bbox") else None
     rle = to_rle(segmentation, height, width)
     area = int(coco_mask.area(rle))
     if not area:
         return None
-    x, y, across, down = entry.get("bbox") or coco_mask.toBbox(rle)
     return {
         "segmentation": segmentation,
-        "bbox": [float(x), float(y), float(across), float(down)],
+        "bbox": _box(entry.get("bbox") or coco_mask.toBbox(rle)),
         "area": area,
         "iscrowd": int(entry.get("iscrowd") or 0),
     }
+
+
+def _box(values: Any) -> list[float]:
+    x, y, width, height = map(float, values)
+    return [x, y, width, height]
 
 
 def _segmentation(value: Any, height: int, width: int) -> Segmentation:

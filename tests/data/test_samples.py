@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from pycocotools import mask as coco_mask
@@ -89,3 +90,29 @@ def test_checks_name_what_is_wrong(tmp_path, caplog):
     dataset.records[2]["width"] = 50
     with pytest.raises(InputError, match=r"labels2\.png is 96 x 96 px, but its labels are for 50 x 96"):
         check_dataset(dataset, ["ship"], 100)
+
+
+def test_a_thin_object_survives_strong_shrinking(tmp_path):
+    file = write_coco(tmp_path, [[(1, (x, 10, x + 1, 80)) for x in range(5, 95, 9)]])
+    assert len(Piece.read(records_of(file)[0]).cut((0, 0, 96, 96), (12, 12)).patches) == 10
+
+
+def test_an_object_with_only_a_box_is_not_taught_as_background(tmp_path):
+    file = write_coco(tmp_path, OBJECTS)
+    content = json.loads(file.read_text())
+    content["annotations"][0] |= {"segmentation": [], "bbox": [10, 20, 40, 12]}
+    file.write_text(json.dumps(content))
+    first, second = Piece.read(records_of(file)[0]).patches
+    assert (first.kind, first.x, first.y, first.mask.shape, second.kind) == (IGNORED, 10, 20, (12, 40), 0)
+
+
+def test_workers_give_the_same_samples_without_a_file_descriptor_for_each(sam_file, tmp_path):
+    cfg, records = (
+        small_config("learned", sam_file, SOLVER__IMS_PER_BATCH=64),
+        records_of(write_coco(tmp_path, OBJECTS)),
+    )
+    expected, before = next(batches(cfg, records, 0)), psutil.Process().num_fds()
+    cfg.MODEL.DEVICE, cfg.DATALOADER.NUM_WORKERS = "cuda", 1
+    found = list(batches(cfg, records, 0))
+    assert psutil.Process().num_fds() < before + 20
+    torch.testing.assert_close([item["image"] for item in found[0]], [item["image"] for item in expected])

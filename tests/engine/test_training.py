@@ -66,6 +66,8 @@ def test_a_used_folder_is_refused_and_a_finished_run_can_be_extended(train):
         train()
     with pytest.raises(InputError, match=r"another INPUT\.SCALE"):
         train(resume=True, INPUT__SCALE=0.123)
+    with pytest.raises(InputError, match=r"another SOLVER\.OPTIMIZER, SOLVER\.MAX_ITER"):
+        train(resume=True, SOLVER__OPTIMIZER="adamw", SOLVER__MAX_ITER=5)
     train(resume=True, SOLVER__MAX_ITER=8)
     assert ModelFile.read(folder / "model_final.pth").training["iteration"] == 7
 

@@ -50,3 +50,11 @@ def test_the_limit_can_be_raised_for_crowded_images(tmp_path):
     boxes = [(x, y, x + 4, y + 4) for x in range(0, 90, 6) for y in range(0, 60, 6)]
     file, found = write_coco(tmp_path, [[(1, box) for box in boxes]]), [[(0, box) for box in boxes]]
     assert [round(score(file, ["ship"], found, limit)["segm"]["AP"]) for limit in (100, 1000)] == [66, 100]
+
+
+def test_a_parent_class_of_the_same_name_and_ids_that_are_partly_text(tmp_path):
+    file = write_coco(tmp_path, [[(1, A)], [(1, B), ("x", A)]], {0: "ship", 1: "ship", 2: "ship", "x": "car"})
+    file.write_text(
+        file.read_text().replace('"id": 1, "file', '"id": "P1", "file').replace('"image_id": 1', '"image_id": "P1"')
+    )
+    assert score(file, ["ship", "car"], [[(0, A)], [(0, B), (1, A)]])["segm"]["AP"] == pytest.approx(100)

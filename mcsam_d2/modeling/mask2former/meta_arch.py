@@ -12,6 +12,7 @@ from detectron2.structures import BitMasks, Boxes, Instances, PolygonMasks
 from detectron2.utils.logger import log_first_n
 from torch import Tensor, nn
 
+from mcsam_d2.errors import InputError
 from mcsam_d2.imagery.sizing import Sizing, resize
 from mcsam_d2.modeling.mask2former.learned import LearnedQueries
 from mcsam_d2.modeling.mask2former.pixel_decoder import PixelDecoder
@@ -64,6 +65,8 @@ class Mask2Former(nn.Module):
         options = cfg.MODEL.MASK2FORMER
         backbone = build_backbone(cfg)
         shapes = sorted(backbone.output_shape().values(), key=lambda shape: shape.stride)[:4]
+        if [shape.stride for shape in shapes] != [4, 8, 16, 32]:
+            raise InputError(f"{cfg.MODEL.BACKBONE.NAME} lacks a map at stride 4, 8, 16 or 32. Use build_sam_backbone.")
         proposed = options.QUERIES == "proposed"
         return {
             "backbone": backbone,
