@@ -11,6 +11,7 @@ from pathlib import Path
 from mcsam_d2.cli.common import command
 from mcsam_d2.errors import InputError
 from mcsam_d2.imagery.read import SUFFIXES, read_image
+from mcsam_d2.imagery.sizing import Sizing
 
 logger = logging.getLogger(__name__)
 
@@ -30,9 +31,9 @@ def main() -> None:
 
 def _draw_all(args: argparse.Namespace) -> None:
     pictures = picture_paths(find_images(args.input), args.output)
-    for image in pictures:
-        read_image(image)
+    sizes = {image: read_image(image).shape for image in pictures}
 
+    # Imported late, so that a wrong path is reported at once.
     from mcsam_d2.engine.run import restore_model
     from mcsam_d2.engine.settings import load_config
     from mcsam_d2.files import replacing
@@ -41,6 +42,8 @@ def _draw_all(args: argparse.Namespace) -> None:
 
     pairs = ["TEST.SCORE_THRESHOLD", str(args.confidence_threshold), *args.opts]
     cfg, stored = load_config(args.config_file, pairs, trained=True)
+    for image, (height, width, _) in sizes.items():
+        Sizing(cfg.INPUT.IMAGE_SIZE, cfg.INPUT.SCALE).check(image, height, width)
     model = restore_model(cfg, stored).eval()
     for image, picture in pictures.items():
         start, pixels = time.monotonic(), read_image(image)

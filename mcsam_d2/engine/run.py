@@ -17,6 +17,7 @@ from mcsam_d2.data.checks import check_dataset
 from mcsam_d2.data.loader import scale_for, training_records
 from mcsam_d2.engine.checkpoints import checkpoint_paths, recipe
 from mcsam_d2.errors import InputError, some
+from mcsam_d2.imagery.sizing import Sizing
 from mcsam_d2.inference.model_file import FILE_NAME, ModelFile, settings_of
 
 logger = logging.getLogger(__name__)
@@ -92,6 +93,9 @@ def _fill_classes(cfg: CfgNode, train_sets: list[Dataset]) -> None:
 
 def _prepare(cfg: CfgNode, stored: ModelFile | None, train_sets: list[Dataset], records: list[dict]) -> Run:
     test_sets = [load_dataset(name, cfg.DATASETS.TEST_IMAGES) for name in cfg.DATASETS.TEST]
+    for dataset in test_sets + ([] if cfg.INPUT.CROP_SIZE else train_sets):
+        for record in dataset.records:
+            Sizing(cfg.INPUT.IMAGE_SIZE, cfg.INPUT.SCALE).check(record["file_name"], record["height"], record["width"])
     model = restore_model(cfg, stored)
     for dataset in {dataset.name: dataset for dataset in train_sets + test_sets}.values():
         logger.info("Checking the %d images of %s", len(dataset.records), dataset.name)

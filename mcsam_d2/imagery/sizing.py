@@ -5,6 +5,10 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
+from mcsam_d2.errors import InputError
+
+MOST_WORKING_PIXELS = 40_000_000  # A model takes an image whole, and its memory grows with the pixels.
+
 
 @dataclass(frozen=True)
 class Sizing:
@@ -17,6 +21,14 @@ class Sizing:
     def working_hw(self, height: int, width: int) -> tuple[int, int]:
         factor = self.factor(height, width)
         return max(1, round(height * factor)), max(1, round(width * factor))
+
+    def check(self, name: object, height: int, width: int) -> None:
+        factor = self.factor(height, width)
+        if height * width * factor**2 > MOST_WORKING_PIXELS:
+            raise InputError(
+                f"{name} has more than {MOST_WORKING_PIXELS:,} pixels at the model's scale of {factor:.2f}. "
+                "Cut it into tiles."
+            )
 
 
 def resize(pixels: np.ndarray, size_hw: tuple[int, int]) -> np.ndarray:

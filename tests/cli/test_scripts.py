@@ -158,6 +158,12 @@ def test_a_missing_data_set_gives_one_line_that_says_what_to_put_where(tmp_path,
     assert str(tmp_path / "SSDD/annotations/SSDD_instances_train.json") in line
 
 
+def test_an_image_too_large_for_the_model_is_refused(call, trained, tmp_path):
+    cv2.imwrite(str(tmp_path / "a.png"), np.zeros((2000, 2000), np.uint8))
+    with pytest.raises(SystemExit, match=r"a\.png has more than 40,000,000 pixels"):
+        call(demo, *FAST, "--input", tmp_path, "--output", tmp_path / "out", "--opts", *trained, "INPUT.SCALE", 4)
+
+
 def test_demo_refuses_bad_input(call, ships, tmp_path):
     (tmp_path / "a.png").write_bytes(b"")
     cases = {tmp_path / "a.png": "Cannot read", tmp_path / "*.jpg": "no image at", ships.with_suffix(""): "Train first"}

@@ -102,9 +102,8 @@ class ProposedQueries(nn.Module):
         found = []
         for image, (token, kind) in enumerate(zip(chosen, classes, strict=True)):
             query = torch.arange(len(token), device=token.device)
-            scores = (
-                proposals.logits[image, token, kind].sigmoid() * output.logits[image, query, kind].sigmoid()
-            ).sqrt()
+            first, second = proposals.logits[image, token, kind], output.logits[image, query, kind]
+            scores = (first.sigmoid() * second.sigmoid()).sqrt()
             query = query[scores >= threshold]
             logits = partial(_dense_logits, _select(output, image, query), features[image].float())
             found.append(Candidates(kind[query], scores[query], logits))
@@ -122,9 +121,8 @@ class ProposedQueries(nn.Module):
             quality = torch.zeros_like(logits).index_put_((tokens, target.classes[owners]), overlap)
             counted = (~inside_any(proposals.centres, target.ignored_xyxy)).index_fill_(0, tokens, True)
             share = 1 / (objects * TOKENS_PER_OBJECT)
-            add = partial(_add, totals, share)
-            add("proposal", _PROPOSAL_WEIGHT * quality_loss(logits, quality)[counted].sum())
-            add("box", _BOX_WEIGHT * box_loss(boxes[tokens], target.boxes_xyxy[owners]))
+            _add(totals, share, "proposal", _PROPOSAL_WEIGHT * quality_loss(logits, quality)[counted].sum())
+            _add(totals, share, "box", _BOX_WEIGHT * box_loss(boxes[tokens], target.boxes_xyxy[owners]))
             picks.append(_training_queries(logits.detach(), boxes.detach(), counted, tokens, owners, target))
 
         outputs = self(levels, proposals, _padded([tokens for tokens, _ in picks]))
@@ -158,9 +156,8 @@ class ProposedQueries(nn.Module):
         drawn = (logits > 0).float()
         point_area = (points[:, -1] - points[:, 0]).prod(1) / (side - 1) ** 2
         shared = (drawn * truth).sum(1)
-        overlap = shared / (
-            drawn.sum(1) + (target.masks.areas().to(owners.device)[owners] / point_area).maximum(truth.sum(1)) - shared
-        ).clamp(min=1)
+        whole = (target.masks.areas().to(owners.device)[owners] / point_area).maximum(truth.sum(1))
+        overlap = shared / (drawn.sum(1) + whole - shared).clamp(min=1)
         quality = torch.zeros_like(queries.logits).index_put_((positive, target.classes[owners]), overlap)
         return {
             "class": self.loss.class_weight * quality_loss(queries.logits, quality).sum(),
