@@ -60,7 +60,7 @@ def add_keys(cfg: CfgNode) -> None:
     cfg.SOLVER.OPTIMIZER = "adamw"  # Or "muon": AdamW, with orthogonalised updates for weight matrices.
     cfg.SOLVER.EPOCHS = 300.0  # The length of the run where SOLVER.MAX_ITER is 0.
     cfg.SOLVER.WARMUP_FRACTION = 1 / 300  # The share of the run in which the rate rises; a cosine follows.
-    cfg.SOLVER.IMS_PER_PASS = 2  # Images in memory at one time; gradients accumulate up to SOLVER.IMS_PER_BATCH.
+    cfg.SOLVER.IMS_PER_PASS = 1  # Images in memory at one time; gradients accumulate up to SOLVER.IMS_PER_BATCH.
     cfg.SOLVER.ADAPTER_LR_FACTOR = 1.0  # The adapters' rate as a multiple of SOLVER.BASE_LR.
     cfg.SOLVER.BETAS = (0.9, 0.999)  # AdamW's.
 

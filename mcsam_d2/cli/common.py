@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from mcsam_d2.errors import InputError
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # Of Detectron2's loggers, only those for progress and scores: the others print the whole model.
 _LOGGERS = ("mcsam_d2", "detectron2.utils.events", "detectron2.evaluation")
 
@@ -19,9 +19,9 @@ def command() -> Iterator[None]:
     """Log to standard error, and turn bad input into one message and a non-zero exit."""
     log_to(logging.StreamHandler())
     if platform.libc_ver()[0] == "glibc":
-        # Reuse freed memory: mapping each large tensor anew spends much of a CPU's time on page faults.
+        # Reuse the memory of tensors up to 32 MB, which saves page faults. Larger ones would fragment the heap.
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
     try:
         yield

@@ -51,7 +51,7 @@ def _draw_all(args: argparse.Namespace) -> None:
         picture.parent.mkdir(parents=True, exist_ok=True)
         with replacing(picture) as file:
             draw(pixels, instances, cfg.MODEL.CLASS_NAMES).save(file, "PNG", compress_level=1)
-        logger.info("%s: %d objects in %.1f s, drawn in %s", image, len(instances), time.monotonic() - start, picture)
+        logger.info("%s: found %d in %.1f s, drawn in %s", image, len(instances), time.monotonic() - start, picture)
 
 
 def find_images(inputs: list[str]) -> list[Path]:

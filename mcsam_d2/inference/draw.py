@@ -19,7 +19,7 @@ def draw(pixels: np.ndarray, instances: Instances, class_names: Sequence[str]) -
     labels = []
     for index in instances.scores.argsort().tolist():  # The best last, on top.
         kind = int(instances.pred_classes[index])
-        colour = tuple(round(255 * c) for c in colorsys.hsv_to_rgb((0.14 + kind * 0.618) % 1, 0.8, 1))
+        colour = tuple(round(255 * c) for c in colorsys.hsv_to_rgb((0.14 + kind * 0.618) % 1, 0.6, 1))
         x0, y0, x1, y1 = box = instances.pred_boxes.tensor[index].int().numpy()
         mask = instances.pred_masks[index, y0:y1, x0:x1].numpy().repeat(zoom, 0).repeat(zoom, 1)
         x0, y0, x1, y1 = (box * zoom).tolist()

@@ -3,13 +3,16 @@
 Shapes: G groups (images x windows x heads), Q queries, D channels of a head, and keys on a KH x KW grid.
 """
 
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+from torch.autograd.function import once_differentiable
 
 _BLOCK_SCORES = 1 << 21  # Scores held at one time on a CPU: small enough to stay in cache and be reused.
-_KEPT_KEYS = 1024  # Up to this many keys, keeping the probabilities for backward is cheaper than recomputing them.
 
 
 def sam_attention(q: Tensor, k: Tensor, v: Tensor, table_h: Tensor, table_w: Tensor) -> Tensor:
@@ -19,7 +22,7 @@ def sam_attention(q: Tensor, k: Tensor, v: Tensor, table_h: Tensor, table_w: Ten
     """
     rows = torch.einsum("ghwd,hkd->ghwk", q, _offsets(table_h, q.shape[1], k.shape[1]))
     columns = torch.einsum("ghwd,wkd->ghwk", q, _offsets(table_w, q.shape[2], k.shape[2]))
-    attend = folded_attention if q.is_cuda else blocked_attention
+    attend = folded_attention if q.is_cuda else BlockedAttention.apply
     return attend(*(x.flatten(1, 2) for x in (q * q.shape[-1] ** -0.5, k, v, rows, columns))).view(q.shape)
 
 
@@ -40,24 +43,48 @@ def folded_attention(q: Tensor, k: Tensor, v: Tensor, rows: Tensor, columns: Ten
     return F.scaled_dot_product_attention(q[None], k[None], v[None], scale=1.0)[0].contiguous()
 
 
-def blocked_attention(q: Tensor, k: Tensor, v: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """Plain products over blocks of queries: on a CPU, the folded form's wider product costs more than it saves."""
+class BlockedAttention(torch.autograd.Function):
+    """Plain products over blocks of queries: on a CPU, the folded form's wider product costs more than it saves.
+
+    The backward pass recomputes each block. All blocks share their buffers, or the heap would fragment by gigabytes.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+        out = q.new_empty(q.shape)
+        for at, probabilities, _ in _blocks(q, k, rows, columns):
+            torch.bmm(probabilities, v[at[0]], out=out[at])
+        ctx.save_for_backward(q, k, v, rows, columns, out)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        q, k, v, rows, columns, out = ctx.saved_tensors
+        d_q, d_k, d_v, d_rows, d_columns = (x.new_zeros(x.shape) for x in (q, k, v, rows, columns))
+        mean = (grad * out).sum(-1, keepdim=True)
+        for at, probabilities, d_scores in _blocks(q, k, rows, columns):
+            groups = at[0]
+            d_v[groups].baddbmm_(probabilities.mT, grad[at])
+            torch.bmm(grad[at], v[groups].mT, out=d_scores).sub_(mean[at]).mul_(probabilities)
+            torch.bmm(d_scores, k[groups], out=d_q[at])
+            d_k[groups].baddbmm_(d_scores.mT, q[at])
+            grid = d_scores.unflatten(-1, (rows.shape[-1], -1))
+            d_rows[at], d_columns[at] = grid.sum(-1), grid.sum(-2)
+        return d_q, d_k, d_v, d_rows, d_columns
+
+
+def _blocks(
+    q: Tensor, k: Tensor, rows: Tensor, columns: Tensor
+) -> Iterator[tuple[tuple[slice, slice], Tensor, Tensor]]:
+    """For each block: its groups and queries, its attention probabilities, and a spare buffer of their shape."""
     keys = k.shape[1]
     queries = min(q.shape[1], max(1, _BLOCK_SCORES // keys))
-    groups = max(1, _BLOCK_SCORES // (queries * keys))
-    recompute = q.requires_grad and keys > _KEPT_KEYS
-    outputs = []
-    for k_part, v_part, *by_query in zip(*(x.split(groups) for x in (k, v, q, rows, columns)), strict=True):
-        blocks = [
-            checkpoint(_attend, k_part, v_part, *block, use_reentrant=False, preserve_rng_state=False)
-            if recompute
-            else _attend(k_part, v_part, *block)
-            for block in zip(*(x.split(queries, 1) for x in by_query), strict=True)
-        ]
-        outputs.append(torch.cat(blocks, 1))
-    return torch.cat(outputs)
-
-
-def _attend(k: Tensor, v: Tensor, q: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    bias = (rows[..., :, None] + columns[..., None, :]).flatten(2)
-    return torch.baddbmm(bias, q, k.mT).softmax(-1) @ v
+    groups = min(len(q), max(1, _BLOCK_SCORES // (queries * keys)))
+    buffers = q.new_empty(2, groups * queries * keys)
+    for group, query in product(range(0, len(q), groups), range(0, q.shape[1], queries)):
+        at = slice(group, group + groups), slice(query, query + queries)
+        size = q[at].shape[:2]
+        scores, probabilities = buffers[:, : size.numel() * keys].unflatten(1, (*size, keys))
+        torch.add(rows[at][..., :, None], columns[at][..., None, :], out=scores.unflatten(-1, (rows.shape[-1], -1)))
+        yield at, torch.softmax(scores.baddbmm_(q[at], k[at[0]].mT), -1, out=probabilities), scores

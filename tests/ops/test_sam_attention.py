@@ -22,14 +22,12 @@ def assert_equals_stock(device, dtype, tolerance):
     torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
 
 
-@pytest.mark.parametrize("form", ["whole", "blocks", "recomputed blocks", "folded"])
+@pytest.mark.parametrize("form", ["whole", "blocks", "groups", "folded"])
 def test_every_form_equals_stock_attention(form, monkeypatch):
-    if "blocks" in form:
-        monkeypatch.setattr(module, "_BLOCK_SCORES", 1000)
-    if "recomputed" in form:
-        monkeypatch.setattr(module, "_KEPT_KEYS", 0)
+    if form in ("blocks", "groups"):
+        monkeypatch.setattr(module, "_BLOCK_SCORES", 1000 if form == "blocks" else 6000)
     if form == "folded":
-        monkeypatch.setattr(module, "blocked_attention", module.folded_attention)
+        monkeypatch.setattr(module.BlockedAttention, "apply", module.folded_attention)
     assert_equals_stock("cpu", torch.float32, 1e-4)
 
 
