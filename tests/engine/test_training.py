@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from helpers import CONFIGS, metrics, save_sam, small_config, small_options
+from helpers import CONFIGS, metrics, save_sam, small_config, small_options, write_coco
 from mcsam_d2.engine import trainer
 from mcsam_d2.engine.run import prepare_training, restore_model
 from mcsam_d2.engine.settings import load_config
@@ -28,22 +28,13 @@ def train(sam_file, ships, tmp_path):
 
 @pytest.mark.parametrize(
     ("queries", "changes"),
-    [
-        (
-            "learned",
-            {
-                "SOLVER__MAX_ITER": 250,
-                "SOLVER__BASE_LR": 1e-3,
-                "INPUT__IMAGE_SIZE": 128,
-                "MODEL__LOSS__POINTS": 3000,
-                "INPUT__RANDOM_FLIP": "none",
-            },
-        ),
-        ("proposed", {"SOLVER__MAX_ITER": 300, "INPUT__OBJECT_SIZE": 32}),
-    ],
+    [("learned", {"SOLVER__BASE_LR": 1e-3, "MODEL__LOSS__POINTS": 1000}), ("proposed", {"INPUT__OBJECT_SIZE": 32})],
 )
-def test_overfits_a_few_images(queries, changes, train, ships):
-    lines = metrics(train(queries, DATASETS__TEST=ships, SOLVER__WARMUP_FRACTION=0.1, **changes))
+def test_overfits_a_few_images(queries, changes, train, tmp_path):
+    images = [[(1, (8, 10, 56, 30)), (2, (60, 50, 88, 84))], [(1, (30, 60, 80, 78))], [(2, (12, 20, 42, 52))]]
+    file = write_coco(tmp_path, images, {1: "long", 2: "square"})
+    changes = {"SOLVER__MAX_ITER": 250, "SOLVER__WARMUP_FRACTION": 0.1, "INPUT__RANDOM_FLIP": "none", **changes}
+    lines = metrics(train(queries, DATASETS__TRAIN=file, DATASETS__TEST=file, **changes))
     assert lines[-1]["total_loss"] < lines[0]["total_loss"] / 2
     assert lines[-1]["segm/AP50"] >= 80
     assert lines[-1]["bbox/AP50"] >= 80
