@@ -116,6 +116,8 @@ def _annotation(entry: dict, height: int, width: int) -> dict | None:
 
 def _box(values: Any) -> list[float]:
     x, y, width, height = map(float, values)
+    if not np.isfinite(x + y + width + height):
+        raise ValueError(f"the box {values} is not four numbers")
     return [x, y, width, height]
 
 

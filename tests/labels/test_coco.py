@@ -60,6 +60,7 @@ def test_files_saved_on_windows(file, encoding):
         ("images", {"id": lambda _: 1}, "several images have the id 1"),
         ("images", {"file_name": lambda _: "absent.png"}, "DATASETS.TRAIN_IMAGES"),
         ("annotations", {"segmentation": lambda _: []}, "boxes and no masks"),
+        ("annotations", {"bbox": lambda _: [float("nan"), 0, 5, 5]}, "not four numbers"),
         ("annotations", {"category_id": lambda _: 4}, "category 4"),
         ("annotations", {"segmentation": lambda _: [[0, 0, 5, 5, float("nan"), 9]]}, "far outside"),
         ("annotations", {"segmentation": lambda _: {"size": [9, 9], "counts": [81]}}, "does not fit"),
