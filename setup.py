@@ -9,7 +9,7 @@ setup(
     package_data={
         "mcsam_d2": ["py.typed"],
         "mcsam_d2.ops": ["csrc/*"],
-        "mcsam_d2.configs": ["**/*.yaml"],
+        "mcsam_d2.configs": ["**/*.yaml", "**/*.txt"],
         "mcsam_d2.models": ["*.safetensors", "*.md", "NOTICE*"],
     },
     include_package_data=False,

@@ -22,7 +22,10 @@ def add_mcsam_config(cfg: "CfgNode") -> None:
     """Add this package's keys to a Detectron2 config, and register its builders and data sets."""
     import mcsam_d2.data.builtin
     import mcsam_d2.modeling.mask2former.meta_arch
-    import mcsam_d2.modeling.sam.backbone  # noqa: F401
+    import mcsam_d2.modeling.rcnn.meta_arch
+    import mcsam_d2.modeling.resnet.backbone
+    import mcsam_d2.modeling.sam.backbone
+    import mcsam_d2.modeling.sbfpn.backbone  # noqa: F401
     from mcsam_d2.config import add_keys
 
     add_keys(cfg)

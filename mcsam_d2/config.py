@@ -1,4 +1,4 @@
-"""The keys that this package adds to Detectron2's config. The defaults are the MC-SAM SEG paper's."""
+"""The keys that this package adds to Detectron2's config. The defaults are the two papers'."""
 
 import math
 
@@ -15,16 +15,40 @@ def add_keys(cfg: CfgNode) -> None:
     cfg.MODEL.CLASS_IDS = ()  # The same classes' ids in the training labels.
 
     sam = cfg.MODEL.SAM = CfgNode()
-    sam.VARIANT = "vit_b"  # "vit_b", "vit_l" or "vit_h".
+    sam.VARIANT = "vit_b"  # "vit_b", "vit_l" or "vit_h"; or "imagenet_vit_b", a plain ViT in SAM's place.
     sam.WEIGHTS = ""  # SAM's original .pth, or the hub's model.safetensors or its folder. Empty: download it.
     sam.DEPTH = 0  # Run only the first blocks. 0: all.
     sam.NECK_WIDTH = 256  # Channels of the trained neck that replaces SAM's where DEPTH shortens the encoder.
     sam.AGGREGATOR_WIDTH = 32  # Channels that the aggregator keeps of each tapped block.
     sam.DETAIL_WIDTH = 0  # Channels of a convolutional path from the image to strides 4 and 8. 0: none.
+    sam.ADAPTER = "mona"  # Or what the paper compares it with: "adapter", "lora" or "none".
     sam.MONA = CfgNode()
-    sam.MONA.FIRST_BLOCK = 0  # Blocks before this one (from 0) have no adapters, and no backward pass.
-    sam.MONA.WIDTH = 64  # Channels inside an adapter.
+    sam.MONA.FIRST_BLOCK = 0  # Blocks before this one (from 0) have no adapters of any kind, and no backward pass.
+    sam.MONA.WIDTH = 64  # Channels inside a "mona" or an "adapter".
     sam.MONA.DROPOUT = 0.1  # Before the up-projection.
+    sam.LORA = CfgNode()
+    sam.LORA.RANK = 16
+    sam.LORA.ALPHA = 32.0  # The branches are scaled by ALPHA / RANK.
+
+    # For build_pretrained_resnet_backbone, beside Detectron2's own keys.
+    cfg.MODEL.RESNETS.WEIGHTS = ""  # A name on the hub or a file, in timm's or torchvision's layout. Empty: random.
+    cfg.MODEL.RESNETS.ACTIVATION = "relu"  # Or "swish", inside the blocks that train.
+
+    neck = cfg.MODEL.SBFPN = CfgNode()  # It reads MODEL.FPN too.
+    neck.BODY = "build_pretrained_resnet_backbone"  # Any registered backbone, such as build_sam_backbone.
+    neck.LAYERS = 2  # The paper's `a`.
+    neck.BOTTOM_UP = True  # A second path, from fine to coarse.
+    neck.SKIPS = True  # From a layer's inputs to that path.
+    neck.ATTENTION = "CA-SA"  # One of 17 modules, such as "SA-NA" or "[CA-SA]"; "experts"; or "none".
+    neck.PLACEMENT = "bottom-up"  # The path with attention: "bottom-up", "top-down" or "both".
+    neck.KEY_STRIDE = 0  # Non-local attention pools its keys to one for each square of so many pixels. 0: never.
+    neck.EXPERTS = ("CA-SA", "CA-NA-SA", "NA", "SA-NA")  # The modules that "experts" mixes at each node.
+    neck.LINK_GATES = False  # Gate the links between levels, and the skips.
+    neck.GATE_THRESHOLD = 0.1  # Prediction skips an expert or a link whose gate is lower.
+    neck.STATIC = False  # Set by `mcsam prune`: constants in the place of routers...
+    neck.PRUNED = ()  # ...and the experts and links that are gone.
+
+    cfg.MODEL.ROI_HEADS.LABEL_SMOOTHING = 0.0  # The share of a region's label that is spread over all classes.
 
     head = cfg.MODEL.MASK2FORMER = CfgNode()
     head.QUERIES = "learned"  # "learned", as in the paper, or "proposed": they start from dense proposals.
@@ -50,7 +74,7 @@ def add_keys(cfg: CfgNode) -> None:
     cfg.INPUT.BANDS = ()  # One band, or three as red, green and blue, counted from 1. Empty: the file's own colours.
     cfg.INPUT.DECIBELS = False  # Stretch the logarithm of images that are not 8-bit, as suits radar.
     cfg.INPUT.NODATA = ()  # Values that mean "no data", beside those that a file declares.
-    cfg.INPUT.IMAGE_SIZE = 1024  # Resize the longer side to this, and pad to a square. 0: use SCALE.
+    cfg.INPUT.IMAGE_SIZE = 1024  # Resize the longer side to this; Mask2Former pads to a square. 0: use SCALE.
     cfg.INPUT.SCALE = 0.0  # Resize every image by this factor. 0: the factor that gives OBJECT_SIZE.
     cfg.INPUT.OBJECT_SIZE = 42  # The longer side in pixels that the median training object should get.
     cfg.INPUT.CROP_SIZE = 0  # Train on square crops around objects. 0: on whole images.
@@ -59,6 +83,7 @@ def add_keys(cfg: CfgNode) -> None:
     cfg.INPUT.LIGHT_JITTER = 0.0  # Change brightness, contrast and colour by up to this share.
     cfg.INPUT.RESTRETCHED_SHARE = 0.0  # Of pieces, shown as if stored in another number of bits: see docs/imagery.md.
     cfg.INPUT.ROTATED_SHARE = 0.0  # Crops: the share of pieces that are turned by any angle.
+    cfg.INPUT.MIXUP_SHARE = 0.0  # Of samples, blended with a second one. The objects of both count.
     cfg.INPUT.QUARTER_TURNS = False  # Use all 8 flips and quarter turns in place of INPUT.RANDOM_FLIP.
 
     # DATASETS.TRAIN and DATASETS.TEST take registered names, folders and label files: see datasets/README.md.
@@ -66,10 +91,11 @@ def add_keys(cfg: CfgNode) -> None:
     cfg.DATASETS.TEST_IMAGES = ""
     cfg.DATASETS.HELD_OUT = ""  # A split that `mcsam train` saved: these images of DATASETS.TRAIN are only scored.
 
-    cfg.SOLVER.OPTIMIZER = "adamw"  # Or "muon": AdamW, with orthogonalised updates for weight matrices.
+    cfg.SOLVER.OPTIMIZER = "adamw"  # Or "sgd"; or "muon": AdamW, with orthogonalised updates for weight matrices.
     cfg.SOLVER.EPOCHS = 300.0  # The length of the run where SOLVER.MAX_ITER is 0.
     cfg.SOLVER.MINUTES = 0.0  # Fit the whole schedule into this time, in place of a number of steps. 0: off.
-    cfg.SOLVER.WARMUP_FRACTION = 1 / 300  # The share of the run in which the rate rises; a cosine follows.
+    cfg.SOLVER.WARMUP_FRACTION = 1 / 300  # The share of the run in which the rate rises.
+    cfg.SOLVER.DECAY = "cosine"  # Then to zero; or "steps": to a tenth at 2/3 of the run, and again at 8/9.
     cfg.SOLVER.IMS_PER_PASS = 1  # Images in memory at one time; gradients accumulate up to SOLVER.IMS_PER_BATCH.
     cfg.SOLVER.ADAPTER_LR_FACTOR = 1.0  # The adapters' rate as a multiple of SOLVER.BASE_LR.
     cfg.SOLVER.BETAS = (0.9, 0.999)  # AdamW's.
@@ -79,6 +105,19 @@ def add_keys(cfg: CfgNode) -> None:
 
 
 def object_limit(cfg: CfgNode) -> float:
-    """The most objects that the model can find in one image."""
+    """The most objects that the model can find in one image. Detectron2's heads get more proposals in a larger one."""
     head = cfg.MODEL.MASK2FORMER
-    return head.NUM_QUERIES if head.QUERIES == "learned" else math.inf
+    return head.NUM_QUERIES if cfg.MODEL.META_ARCHITECTURE == "Mask2Former" and head.QUERIES == "learned" else math.inf
+
+
+def body_name(cfg: CfgNode) -> str:
+    """The builder of what lies under SBFPN, or else of the whole backbone."""
+    return cfg.MODEL.SBFPN.BODY if cfg.MODEL.BACKBONE.NAME == "build_sbfpn_backbone" else cfg.MODEL.BACKBONE.NAME
+
+
+def has_sam(cfg: CfgNode) -> bool:
+    return body_name(cfg) == "build_sam_backbone"
+
+
+def has_masks(cfg: CfgNode) -> bool:
+    return {"Mask2Former": True, "ScaledRCNN": cfg.MODEL.MASK_ON}.get(cfg.MODEL.META_ARCHITECTURE, False)

@@ -1,6 +1,6 @@
 """The error for input that a user can mend, and the note for input that training can live with."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 
@@ -18,6 +18,11 @@ class Problem:
 
     def __str__(self) -> str:
         return f"{self.file}: {self.cause} {self.remedy}"
+
+
+def check_choice(key: str, value: object, allowed: Collection) -> None:
+    if value not in allowed:
+        raise InputError(f"{key} is {value!r}. Use {' or '.join(map(repr, allowed))}.")
 
 
 def some(items: Iterable[object], most: int = 5) -> str:

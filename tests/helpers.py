@@ -1,21 +1,27 @@
 """Small models and data that many tests share."""
 
+import io
 import json
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
+from unittest.mock import patch
 
 import cv2
 import numpy as np
 import torch
 from detectron2.structures import Boxes, Instances
 
+from mcsam_d2.cli import common
+from mcsam_d2.cli.main import main
 from mcsam_d2.engine.settings import load_config
 from mcsam_d2.modeling.masks import BoxedMasks
 from mcsam_d2.modeling.sam.weights import stock_encoder
 
 ROOT = Path(__file__).parents[1]
 CONFIGS = {"proposed": ROOT / "configs/fast.yaml", "learned": ROOT / "configs/mcsam/ssdd.yaml"}
+CONFIGS["rcnn"] = ROOT / "configs/sbfpn/fast.yaml"
 _SMALL = {
     "proposed": {
         "INPUT.CROP_SIZE": 96,
@@ -25,6 +31,22 @@ _SMALL = {
         "MODEL.SAM.MONA.FIRST_BLOCK": 1,
     },
     "learned": {"INPUT.IMAGE_SIZE": 96, "MODEL.MASK2FORMER.NUM_QUERIES": 10, "MODEL.ACTIVATION_CHECKPOINTING": False},
+    "rcnn": {
+        "INPUT.CROP_SIZE": 96,
+        "INPUT.CELL_SIZE": 48,
+        "MODEL.RESNETS.WEIGHTS": "",
+        "MODEL.RESNETS.NORM": "BN",
+        "MODEL.RESNETS.STEM_OUT_CHANNELS": 8,
+        "MODEL.RESNETS.RES2_OUT_CHANNELS": 8,
+        "MODEL.RESNETS.WIDTH_PER_GROUP": 2,
+        "MODEL.BACKBONE.FREEZE_AT": 0,
+        "MODEL.FPN.OUT_CHANNELS": 16,
+        "MODEL.RPN.POST_NMS_TOPK_TEST": 40,
+        "MODEL.ROI_BOX_HEAD.FC_DIM": 32,
+        "MODEL.ROI_MASK_HEAD.NUM_CONV": 1,
+        "MODEL.ROI_MASK_HEAD.CONV_DIM": 8,
+        "MODEL.RETINANET.NUM_CONVS": 1,
+    },
 }
 
 
@@ -110,6 +132,17 @@ def run_script(script, *arguments):
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
 
 
+def call(script, *arguments):
+    with patch.object(common, "_LOGGERS", ()), patch.object(sys, "argv", ["script", *map(str, arguments)]):  # noqa: SIM117
+        with redirect_stdout(io.StringIO()) as printed:
+            script()
+    return printed.getvalue()
+
+
+def mcsam(*arguments):
+    return call(main, *arguments)
+
+
 def metrics(folder):
     return [json.loads(line) for line in (folder / "metrics.json").read_text().splitlines()]
 
@@ -123,3 +156,12 @@ def fix_sample_points(patch):
         return points[: size[1]].repeat(size[0], 1, 1) if size[2:] == (2,) else rand(*size, **options)
 
     patch.setattr(torch, "rand", fixed)
+
+
+@torch.no_grad()
+def shake(module, deviation=0.1):
+    """Move the trained weights off their start, where zeros and identities would hide mistakes."""
+    for parameter in module.parameters():
+        if parameter.requires_grad:
+            parameter += deviation * torch.randn_like(parameter)
+    return module

@@ -90,19 +90,13 @@ def _score_file(args: argparse.Namespace, dataset: "Dataset") -> tuple["Scores",
 
 
 def _score_model(args: argparse.Namespace, dataset: "Dataset") -> tuple["Scores", PixelSettings]:
-    from mcsam_d2.config import object_limit
-    from mcsam_d2.data.checks import check_dataset
-    from mcsam_d2.engine.restore import restore
+    from mcsam_d2.engine.restore import check_scoring, restore
     from mcsam_d2.evaluation.evaluator import score_model
-    from mcsam_d2.imagery.sizing import Sizing
 
     cfg, model = restore(args.model, args.pairs)
     cfg.TEST.PROTOCOL = args.protocol or cfg.TEST.PROTOCOL
     cfg.TEST.DETECTIONS_PER_IMAGE = args.max_detections or cfg.TEST.DETECTIONS_PER_IMAGE
-    settings, sizing = PixelSettings.from_config(cfg), Sizing(cfg.INPUT.IMAGE_SIZE, cfg.INPUT.SCALE)
-    for record in dataset.records:
-        sizing.check(record["file_name"], record["height"], record["width"])
-    check_dataset(dataset, cfg.MODEL.CLASS_NAMES, object_limit(cfg), settings)
+    check_scoring(dataset, cfg)
     scores = score_model(model, dataset, cfg, args.output)
     assert scores is not None  # There is one process.
-    return scores, settings
+    return scores, PixelSettings.from_config(cfg)

@@ -8,10 +8,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from mcsam_d2.cli import check, evaluate, predict, train
+from mcsam_d2.cli import check, evaluate, predict, prune, sweep, train
 from mcsam_d2.cli.common import command
 
-_COMMANDS = {"check": check, "train": train, "evaluate": evaluate, "predict": predict}
+_COMMANDS = {"check": check, "train": train, "evaluate": evaluate, "predict": predict, "sweep": sweep, "prune": prune}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

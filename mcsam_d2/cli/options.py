@@ -1,4 +1,4 @@
-"""The flags that say how the commands read images."""
+"""Flags that several commands share."""
 
 import argparse
 import os
@@ -16,6 +16,22 @@ def add_pixel_arguments(parser: argparse.ArgumentParser, description: str, scale
         "--decibels", action=argparse.BooleanOptionalAction, help="stretch the logarithm, as suits radar"
     )
     group.add_argument("--nodata", type=float, action="append", metavar="VALUE", help="a value that means no data")
+
+
+def add_division_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--images", default="", metavar="DIR", help="where they are not found beside the labels")
+    parser.add_argument("--val", metavar="DATA", help="default: the data's own val split, else a part of DATA")
+    parser.add_argument("--val-images", metavar="DIR", help="its images; default: as --images")
+
+
+def val_images_of(args: argparse.Namespace) -> str:
+    return args.images if args.val_images is None else args.val_images
+
+
+def add_opts_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--opts", nargs="+", default=[], metavar="KEY VALUE", help="settings, such as MODEL.SAM.WEIGHTS FILE"
+    )
 
 
 def band_list(text: str) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mcsam_d2 import models
-from mcsam_d2.cli.options import add_pixel_arguments, pixel_pairs_of, user_path
+from mcsam_d2.cli.options import add_opts_argument, add_pixel_arguments, pixel_pairs_of, user_path
 from mcsam_d2.errors import InputError
 from mcsam_d2.inference.threshold import check_threshold
 
@@ -35,9 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--threshold", type=float, metavar="T", help="the least score; default: the model's own")
     parser.add_argument("--overwrite", action="store_true", help="replace an output that exists")
-    parser.add_argument(
-        "--opts", nargs="+", default=[], metavar="KEY VALUE", help="settings, such as MODEL.SAM.WEIGHTS FILE"
-    )
+    add_opts_argument(parser)
     add_pixel_arguments(parser, "By default, as the model was trained.")
 
 

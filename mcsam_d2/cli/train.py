@@ -5,7 +5,7 @@ import logging
 
 from mcsam_d2 import models
 from mcsam_d2.cli.common import log_to
-from mcsam_d2.cli.options import add_pixel_arguments, pixel_pairs_of, user_path
+from mcsam_d2.cli.options import add_division_arguments, add_pixel_arguments, pixel_pairs_of, user_path, val_images_of
 from mcsam_d2.errors import InputError
 
 
@@ -13,10 +13,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s DATA --output DIR [options] [KEY VALUE ...]"
     parser.add_argument("data", metavar="DATA", help="a data set's folder, a COCO JSON file or a registered name")
     parser.add_argument("--output", required=True, type=user_path, metavar="DIR", help="gets the model and its report")
-    parser.add_argument("--images", default="", metavar="DIR", help="where they are not found beside the labels")
-    parser.add_argument("--val", metavar="DATA", help="default: the data's own val split, else a part of DATA")
-    parser.add_argument("--val-images", metavar="DIR", help="its images; default: as --images")
-    parser.add_argument("--config", default="fast", metavar="NAME", help="a shipped config or a file; default: fast")
+    add_division_arguments(parser)
+    parser.add_argument(
+        "--config", metavar="NAME", help="a shipped config or a file; default: fast, or what suits --from"
+    )
     parser.add_argument(
         "--from", dest="start", metavar="MODEL", help=f"fine-tune {', '.join(models.NAMES)} or a model of your own"
     )
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
     from mcsam_d2.imagery.settings import PixelSettings
     from mcsam_d2.inference.threshold import or_default
 
-    folder, val_images = args.output, args.images if args.val_images is None else args.val_images
+    folder, val_images = args.output, val_images_of(args)
     request = Request(args.data, folder, args.images, args.val, val_images, args.config, args.start, args.resume, pairs)
     prepared = plan_training(request)
     folder.mkdir(parents=True, exist_ok=True)

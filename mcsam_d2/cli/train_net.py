@@ -16,8 +16,8 @@ from mcsam_d2.engine.trainer import evaluate_only, train
 from mcsam_d2.errors import InputError
 
 
-def main() -> None:
-    args = default_argument_parser().parse_args()
+def main(arguments: list[str] | None = None) -> None:
+    args = default_argument_parser().parse_args(arguments)
     try:
         launch(
             _work,

@@ -94,6 +94,16 @@ class Piece:
         """`table (256, 3)` holds each level's new red, green and blue."""
         return Piece(cv2.LUT(self.pixels, table[None].round().clip(0, 255).astype(np.uint8)), self.patches)
 
+    def blended(self, other: "Piece", share: float) -> "Piece":
+        """Mixup: `share` of this and the rest of `other`, from one corner. Where only one lies, it stands alone."""
+        sizes = np.array([self.pixels.shape, other.pixels.shape])
+        pixels, (height, width, _) = np.zeros(sizes.max(0), np.uint8), sizes.min(0)
+        for piece in (self, other):
+            pixels[: piece.pixels.shape[0], : piece.pixels.shape[1]] = piece.pixels
+        first, second = self.pixels[:height, :width], other.pixels[:height, :width]
+        pixels[:height, :width] = cv2.addWeighted(first, share, second, 1 - share, 0)
+        return Piece(pixels, self.patches + other.patches)
+
     def paste(self, piece: "Piece", x: int, y: int) -> None:
         self.pixels[y : y + piece.pixels.shape[0], x : x + piece.pixels.shape[1]] = piece.pixels
         self.patches += [Patch(p.kind, p.mask, p.x + x, p.y + y) for p in piece.patches]

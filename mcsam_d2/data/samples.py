@@ -21,6 +21,7 @@ _CACHE_BYTES = 2 << 30
 _CLASS_POWER = 0.4  # A class is drawn in proportion to its count to this power.
 _ANYWHERE_SHARE = 0.15  # Pieces taken from any place of any image, which teach the background.
 _MARGIN_PX = 16  # Around the object that a piece is cut for.
+_MIXUP_BETA = 32  # Shares near a half, so that every object stays visible and can count in full.
 
 
 class WholeImages(torch.utils.data.Dataset):
@@ -32,13 +33,21 @@ class WholeImages(torch.utils.data.Dataset):
         self.pixel_settings = PixelSettings.from_config(cfg)
 
     def __getitem__(self, number: int) -> dict[str, Any]:
+        piece, files = self._draw(number)
+        rng = np.random.default_rng([self.seed, 2, number])
+        if rng.random() < self.options.MIXUP_SHARE:
+            other, more = self._draw(int(rng.integers(1 << 31)))
+            piece, files = piece.blended(other, rng.beta(_MIXUP_BETA, _MIXUP_BETA)), files + more
+        return _as_input(piece, files)
+
+    def _draw(self, number: int) -> tuple[Piece, list[str]]:
         epoch, place = divmod(number, len(self.records))
         record = self.records[np.random.default_rng([self.seed, 0, epoch]).permutation(len(self.records))[place]]
         rng = np.random.default_rng([self.seed, 1, number])
         height, width = record["height"], record["width"]
         image = Piece.read(record, self.pixel_settings)
         piece = image.cut((0, 0, width, height), self.sizing.working_hw(height, width))
-        return _as_input(self._vary(piece, image, self._draw_turn(rng), rng), [record["file_name"]])
+        return self._vary(piece, image, self._draw_turn(rng), rng), [record["file_name"]]
 
     def _draw_turn(self, rng: np.random.Generator) -> list[bool]:
         flip = self.options.RANDOM_FLIP
@@ -84,7 +93,7 @@ class Crops(WholeImages):
         counts = Counter(a["category_id"] for _, a in found)
         self.cumulative = np.cumsum([counts[a["category_id"]] ** (_CLASS_POWER - 1) for _, a in found])
 
-    def __getitem__(self, number: int) -> dict[str, Any]:
+    def _draw(self, number: int) -> tuple[Piece, list[str]]:
         rng = np.random.default_rng([self.seed, 1, number])
         side = self.options.CROP_SIZE
         crop = Piece(np.tile(self.fill, (side, side, 1)), [])
@@ -106,7 +115,7 @@ class Crops(WholeImages):
             piece = _around(image, subject, room[::-1] if subject.turn[2] else room, rng)
             crop.paste(self._vary(piece, image, subject.turn, rng), *corner.tolist())
             files.append(self.records[subject.image]["file_name"])
-        return _as_input(crop, files)
+        return crop, files
 
     def _draw_subject(self, room: np.ndarray, must_fit: bool, rng: np.random.Generator) -> _Subject:
         while True:

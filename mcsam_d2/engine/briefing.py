@@ -4,7 +4,7 @@ import math
 import shlex
 from pathlib import Path
 
-from mcsam_d2.config import object_limit
+from mcsam_d2.config import has_masks, has_sam, object_limit
 from mcsam_d2.data.catalog import Dataset, classes_with_objects, objects
 from mcsam_d2.engine.choices import large_side_px, most_objects
 from mcsam_d2.engine.run import Run
@@ -30,24 +30,26 @@ def choices_text(run: Run) -> str:
     length = f"{cfg.SOLVER.MAX_ITER:,} steps"
     if cfg.SOLVER.MINUTES:
         length = f"{cfg.SOLVER.MINUTES:g} minutes of training; start-up and the final scoring come on top"
+    pretrained = "SAM alone" if has_sam(cfg) else cfg.MODEL.RESNETS.WEIGHTS or "random weights"
     sizing = Sizing(options.IMAGE_SIZE, options.SCALE)
     scored_px = sum(math.prod(sizing.working_hw(r["height"], r["width"])) for r in scored)
-    return _table(
-        {
-            "Training": "; ".join(map(_described, run.train_sets)),
-            "Validation": "; ".join(_described_val(dataset, run) for dataset in run.test_sets) or "none",
-            "Classes": some(cfg.MODEL.CLASS_NAMES, 20),
-            "Start": str(run.resumed.path if run.resumed else cfg.MODEL.WEIGHTS or "SAM alone"),
-            "Pixels": ", ".join(pixels),
-            "Scale": f"longer side {options.IMAGE_SIZE} px" if options.IMAGE_SIZE else f"{options.SCALE:g}",
-            "Crops": f"{options.CROP_SIZE} px{large}" if options.CROP_SIZE else "whole images",
-            "Queries": f"{queries}; the fullest image has {fullest} objects",
-            "Machine": f"{cfg.MODEL.DEVICE}, {'bf16' if uses_bf16(cfg.MODEL.PRECISION, cfg.MODEL.DEVICE) else 'fp32'}"
-            f", batch {cfg.SOLVER.IMS_PER_BATCH}",
-            "Length": length,
-            "Scoring": f"{scored_px / 1e6:,.1f} megapixels at this scale, after training",
-        }
-    )
+    rows = {
+        "Training": "; ".join(map(_described, run.train_sets)),
+        "Validation": "; ".join(_described_val(dataset, run) for dataset in run.test_sets) or "none",
+        "Classes": some(cfg.MODEL.CLASS_NAMES, 20),
+        "Start": str(run.resumed.path if run.resumed else cfg.MODEL.WEIGHTS or pretrained),
+        "Pixels": ", ".join(pixels),
+        "Scale": f"longer side {options.IMAGE_SIZE} px" if options.IMAGE_SIZE else f"{options.SCALE:g}",
+        "Crops": f"{options.CROP_SIZE} px{large}" if options.CROP_SIZE else "whole images",
+        "Queries": f"{queries}; the fullest image has {fullest} objects",
+        "Machine": f"{cfg.MODEL.DEVICE}, {'bf16' if uses_bf16(cfg.MODEL.PRECISION, cfg.MODEL.DEVICE) else 'fp32'}"
+        f", batch {cfg.SOLVER.IMS_PER_BATCH}",
+        "Length": length,
+        "Scoring": f"{scored_px / 1e6:,.1f} megapixels at this scale, after training",
+    }
+    if cfg.MODEL.META_ARCHITECTURE != "Mask2Former":
+        del rows["Queries"]
+    return _table(rows)
 
 
 def outcome_text(run: Run, scores: Scores, folder: Path, pictures: Path) -> str:
@@ -58,7 +60,7 @@ def outcome_text(run: Run, scores: Scores, folder: Path, pictures: Path) -> str:
         advice = f"{threshold:g}, stored in the model: precision {rates['precision']:.1f}, recall {rates['recall']:.1f}"
         if rates["objects"] < _FEW_OBJECTS:
             advice += ". It rests on few objects: check it on new images, and set another with --threshold"
-    aps = f"mask AP {scores.aps['segm']['AP']:.1f}, box AP {scores.aps['bbox']['AP']:.1f}"
+    aps = f"mask AP {scores.aps['segm']['AP']:.1f}, " * has_masks(cfg) + f"box AP {scores.aps['bbox']['AP']:.1f}"
     again = ["mcsam", "evaluate", cfg.DATASETS.HELD_OUT or dataset.name, "--model", str(folder)]
     again += ["--images", cfg.DATASETS.TEST_IMAGES] if cfg.DATASETS.TEST and cfg.DATASETS.TEST_IMAGES else []
     again += ["--protocol", scores.protocol.name] if scores.protocol.name != "coco" else []

@@ -21,7 +21,12 @@ def save_checkpoint(model: nn.Module, optimizer: torch.optim.Optimizer, cfg: Cfg
     state |= {"recipe": recipe(cfg), "seconds": schedule.seconds}
     with replacing(folder / (_FINAL if schedule.finished else f"model_{step:07d}.pth")) as file:
         torch.save({**state, **header(model, cfg)}, file)
-    for old in sorted(folder.glob(_NUMBERED))[:-_KEPT]:
+    thin_out(folder, _KEPT)
+
+
+def thin_out(folder: Path, kept: int) -> None:
+    """Delete all but the newest numbered checkpoints."""
+    for old in sorted(folder.glob(_NUMBERED), reverse=True)[kept:]:
         old.unlink()
 
 

@@ -17,7 +17,7 @@ from mcsam_d2.imagery.sizing import MOST_WORKING_PIXELS
 
 logger = logging.getLogger(__name__)
 
-# What a GPU changes in configs/fast.yaml, whose own values suit a CPU.
+# What a GPU changes in the two fast recipes, whose own values suit a CPU.
 ON_A_GPU = {
     "INPUT.CROP_SIZE": 448,
     "INPUT.CELL_SIZE": 128,

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from mcsam_d2.evaluation.scoring import Scores
 from mcsam_d2.imagery.pictures import save_picture
@@ -10,6 +11,7 @@ from mcsam_d2.imagery.read import read_record
 from mcsam_d2.imagery.settings import PixelSettings
 from mcsam_d2.inference.detections import Detections
 from mcsam_d2.labels.shapes import to_patch
+from mcsam_d2.modeling.masks import BoxedMasks
 
 _MOST_PICTURES = 6
 
@@ -20,11 +22,14 @@ def draw_examples(scores: Scores, threshold: float, settings: PixelSettings, fol
     images = np.unique(scores.truth.images).tolist() or list(range(len(dataset.records)))
     for number, image in enumerate(images[:: max(1, len(images) // _MOST_PICTURES)][:_MOST_PICTURES], 1):
         record, here = dataset.records[image], kept[kept.images == image]
-        patches = [to_patch(rle, record["height"], record["width"]) for rle in here.rles]
+        if here.has_masks:
+            masks = BoxedMasks.from_patches(to_patch(rle, record["height"], record["width"]) for rle in here.rles)
+        else:
+            masks = BoxedMasks.from_boxes(torch.tensor(here.boxes_xywh).view(-1, 2, 2).cumsum(1).flatten(1))
         found = Detections(
             scores=here.scores,
-            boxes_xyxy=np.array([(x, y, x + p.shape[1], y + p.shape[0]) for p, x, y in patches], int).reshape(-1, 4),
-            masks=[patch > 0 for patch, _, _ in patches],
+            boxes_xyxy=masks.boxes_xyxy.numpy(),
+            masks=[crop > 0 for crop in masks.crops],
             class_indices=here.kinds,
             classes=tuple(zip(dataset.class_ids, dataset.class_names, strict=True)),
             image=read_record(record, settings),

@@ -36,11 +36,16 @@ def find_model(name: str) -> Path:
 
 def find_config(name: str) -> str:
     """The name of a shipped config, such as `fast` or `mcsam/ssdd`, or a YAML file."""
-    root = Path(str(resources.files("mcsam_d2.configs")))
-    shipped = {file.relative_to(root).with_suffix("").as_posix(): file for file in sorted(root.rglob("*.yaml"))}
+    shipped = shipped_files(".yaml")
     if file := shipped.get(name):
         return str(file)
     for file in (Path(name), shipped.get(name.removeprefix("configs/").removesuffix(".yaml"))):
         if file and file.is_file():
             return str(file)
     raise InputError(f"There is no config {name}. Name a YAML file, or one of {', '.join(shipped)}.")
+
+
+def shipped_files(suffix: str) -> dict[str, Path]:
+    """Those in configs/, by their path there without the suffix."""
+    root = Path(str(resources.files("mcsam_d2.configs")))
+    return {file.relative_to(root).with_suffix("").as_posix(): file for file in sorted(root.rglob(f"*{suffix}"))}

@@ -7,21 +7,20 @@ from torch import nn
 from mcsam_d2.engine.muon import Muon
 
 
-def build_optimizer(model: nn.Module, cfg: CfgNode) -> torch.optim.AdamW:
+def build_optimizer(model: nn.Module, cfg: CfgNode) -> torch.optim.Optimizer:
     groups: dict[tuple[bool, bool], list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             # Only weight matrices and filters decay: not biases, norms, scales or embeddings.
             decays = parameter.dim() > 1 and name.endswith("weight")
-            groups.setdefault((".adapters." in name, decays), []).append(parameter)
-    return (Muon if cfg.SOLVER.OPTIMIZER == "muon" else torch.optim.AdamW)(
-        [
-            {"params": parameters, "adapter": adapter, "weight_decay": cfg.SOLVER.WEIGHT_DECAY * decays}
-            for (adapter, decays), parameters in sorted(groups.items())
-        ],
-        betas=cfg.SOLVER.BETAS,
-        fused=True,
-    )
+            groups.setdefault((".adapters." in name or ".lora." in name, decays), []).append(parameter)
+    listed = [
+        {"params": parameters, "adapter": adapter, "weight_decay": cfg.SOLVER.WEIGHT_DECAY * decays}
+        for (adapter, decays), parameters in sorted(groups.items())
+    ]
+    if cfg.SOLVER.OPTIMIZER == "sgd":
+        return torch.optim.SGD(listed, momentum=cfg.SOLVER.MOMENTUM, nesterov=cfg.SOLVER.NESTEROV)
+    return (Muon if cfg.SOLVER.OPTIMIZER == "muon" else torch.optim.AdamW)(listed, betas=cfg.SOLVER.BETAS, fused=True)
 
 
 def set_rate(optimizer: torch.optim.Optimizer, cfg: CfgNode, rate: float) -> None:

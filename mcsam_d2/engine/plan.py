@@ -5,6 +5,7 @@ from pathlib import Path
 
 from detectron2.config import CfgNode
 
+from mcsam_d2.config import has_sam
 from mcsam_d2.data.division import absolute_name, divide_data, split_name
 from mcsam_d2.data.holdout_file import HELD_OUT_FILE
 from mcsam_d2.engine.checkpoints import checkpoint_paths
@@ -33,7 +34,7 @@ class Request:
     images: str
     val: str | None
     val_images: str
-    config: str
+    config: str | None
     start: str | None  # The model to fine-tune.
     resume: bool
     pairs: list[str]
@@ -57,17 +58,21 @@ def plan_training(request: Request) -> Run:
 
 
 def _new(request: Request, pairs: list[str]) -> Run:
-    typed, config = pairs[::2], find_config(request.config)
     start = [] if request.start is None else ["MODEL.WEIGHTS", request.start]
     if request.start == "":
         raise InputError("--from is empty. Name a model, or leave it out.")
+    typed, config = pairs[::2], find_config("fast" if request.config is None else request.config)
     cfg, stored = load_config(config, pairs + start, new_task=True)
+    is_mcsam = has_sam(cfg) and cfg.MODEL.META_ARCHITECTURE == "Mask2Former"
+    if request.config is None and stored and not is_mcsam:  # The fast recipe's rate would wreck it.
+        config = find_config("sbfpn/fast")
+        cfg, stored = load_config(config, pairs + start, new_task=True)
     data = divide_data(request.data, request.images, request.val, request.val_images, PixelSettings.from_config(cfg))
     # A data set's listing skips a run's folder, so a new one may lie inside it. One that holds data may not.
     if any(request.folder.glob("*")) and not (request.folder / LOG_NAME).exists():
         for dataset in (data.train, data.val):
             check_folder(request.folder, dataset, None)
-    if config == find_config("fast"):
+    if config in map(find_config, ("fast", "sbfpn/fast")):
         choose_for_machine(cfg, typed)
     choose_for_data(cfg, data, typed)
     if "MODEL.CLASS_NAMES" not in typed:

@@ -23,7 +23,8 @@ from mcsam_d2.errors import InputError, some
 from mcsam_d2.files import replacing
 from mcsam_d2.imagery.settings import PixelSettings
 from mcsam_d2.imagery.sizing import Sizing
-from mcsam_d2.inference.model_file import FILE_NAME, ModelFile, settings_of
+from mcsam_d2.inference.model_file import FILE_NAME, ModelFile
+from mcsam_d2.inference.stored_settings import settings_of
 
 logger = logging.getLogger(__name__)
 
@@ -140,18 +141,30 @@ def _prepare(
     cfg: CfgNode, stored: ModelFile | None, train_sets: list[Dataset], test_sets: list[Dataset], records: list[dict]
 ) -> Run:
     for dataset in test_sets + ([] if cfg.INPUT.CROP_SIZE else train_sets):
-        for record in dataset.records:
-            Sizing(cfg.INPUT.IMAGE_SIZE, cfg.INPUT.SCALE).check(record["file_name"], record["height"], record["width"])
+        check_sizes(dataset, cfg)
     model = restore_model(cfg, stored, match_classes=bool(train_sets))
     settings = PixelSettings.from_config(cfg)
     check_run(train_sets, test_sets, cfg.MODEL.CLASS_NAMES, object_limit(cfg), settings)
     return Run(cfg, model, records, train_sets, test_sets)
 
 
+def check_sizes(dataset: Dataset, cfg: CfgNode) -> None:
+    """Refuse an image that the model cannot take whole."""
+    for record in dataset.records:
+        Sizing(cfg.INPUT.IMAGE_SIZE, cfg.INPUT.SCALE).check(record["file_name"], record["height"], record["width"])
+
+
 def restore_model(cfg: CfgNode, stored: ModelFile | None, match_classes: bool = False) -> nn.Module:
     """With `match_classes`, the config may have other classes than the file."""
-    model = build_model(cfg)
+    model = build_bare(cfg) if stored else build_model(cfg)
     if stored:
-        (for_classes(stored, model, cfg.MODEL.CLASS_NAMES) if match_classes else stored).load_into(model)
+        (for_classes(stored, model, cfg) if match_classes else stored).load_into(model)
         model.get_buffer("trained_scale").fill_(cfg.INPUT.SCALE or 1.0)  # The command line may have changed it.
     return model
+
+
+def build_bare(cfg: CfgNode) -> nn.Module:
+    """For weights that are at hand, so that no ResNet is downloaded only to be replaced."""
+    cfg = cfg.clone()
+    cfg.MODEL.RESNETS.WEIGHTS = ""
+    return build_model(cfg)

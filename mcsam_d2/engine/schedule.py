@@ -1,10 +1,12 @@
-"""How far a run has come, in steps or minutes, and the rate that follows: a linear warm-up, then a cosine to zero."""
+"""How far a run has come, in steps or minutes, and the rate that follows: a linear warm-up, then a decay."""
 
 import math
 import time
 
 from detectron2.config import CfgNode
 from detectron2.utils import comm
+
+_STEP_SHARES = (2 / 3, 8 / 9)  # Those of Mask R-CNN's usual schedule.
 
 
 class Schedule:
@@ -33,4 +35,6 @@ class Schedule:
             warmup, stride = round(self.options.WARMUP_FRACTION * length), 1
         if at < warmup:
             return self.options.BASE_LR * min(1, (at + stride) / warmup)
+        if self.options.DECAY == "steps":
+            return self.options.BASE_LR / 10 ** sum(at >= share * length for share in _STEP_SHARES)
         return self.options.BASE_LR * (1 + math.cos(math.pi * (at - warmup) / (length - warmup))) / 2

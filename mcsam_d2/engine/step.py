@@ -11,10 +11,12 @@ from torch import nn
 
 
 def take_step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: list[dict], cfg: CfgNode) -> dict[str, float]:
-    """Return the losses. If `total_loss` is not finite, the weights and the optimizer were left as they were."""
+    """Return the losses. If `total_loss` is not finite, the model and the optimizer were left as they were."""
     size, per_pass = cfg.SOLVER.IMS_PER_BATCH, cfg.SOLVER.IMS_PER_PASS
     objects_per_image = sum(comm.all_gather(sum(len(item["instances"]) for item in batch))) / size
     optimizer.zero_grad()
+    # Running statistics, as of batch norm, change in the forward pass.
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
     sums: dict[str, torch.Tensor | float] = defaultdict(float)
     for start in range(0, len(batch), per_pass):
         part = batch[start : start + per_pass]
@@ -29,10 +31,13 @@ def take_step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: list[di
     clip = cfg.SOLVER.CLIP_GRADIENTS
     norm = float(nn.utils.clip_grad_norm_(parameters, clip.CLIP_VALUE if clip.ENABLED else math.inf))
     shares = comm.all_gather({name: float(loss) for name, loss in sums.items()})
-    totals = {name: sum(share[name] for share in shares) for name in sums}
+    totals = {name: sum(share.get(name, 0) for share in shares) for name in sums}
     total = sum(totals.values()) if math.isfinite(norm) else math.nan
     if math.isfinite(total):
         optimizer.step()
+    else:
+        for name, before in buffers.items():
+            model.get_buffer(name).copy_(before)
     return {"total_loss": total, **totals, "grad_norm": norm}
 
 

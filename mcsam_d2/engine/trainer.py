@@ -21,6 +21,7 @@ from mcsam_d2.errors import InputError, some
 from mcsam_d2.evaluation.scoring import Scores
 from mcsam_d2.inference.model_file import FILE_NAME, save_model, store_threshold
 from mcsam_d2.modeling.precision import uses_bf16
+from mcsam_d2.modeling.sbfpn.gates import take_gate_use
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +66,8 @@ def train(run: Run) -> list[Scores]:
                 validate(run, storage)
             if scored or schedule.finished or time.monotonic() - reported > _REPORT_S:
                 reported = time.monotonic()
+                for name, use in take_gate_use(model).items():
+                    storage.put_scalar(f"gates/{name}", use.mean, smoothing_hint=False)
                 for writer in writers:
                     writer.write()
         if comm.is_main_process():
@@ -76,6 +79,7 @@ def train(run: Run) -> list[Scores]:
         for name, (value, _) in list(storage.latest_with_smoothing_hint().items()):
             if "loss" in name:
                 storage.put_scalar(name, value)
+        storage.put_scalars(training_seconds=schedule.seconds, trained_parameters=_trained(run), smoothing_hint=False)
         scores = validate(run, storage)
         for writer in writers:
             writer.write()
@@ -121,14 +125,17 @@ def _report_skip(step: int, skipped: list[str]) -> None:
     logger.warning("Skipped step %d, whose loss or gradient was not finite, on %s.", step, skipped[-1])
 
 
+def _trained(run: Run) -> int:
+    return sum(parameter.numel() for parameter in run.model.parameters() if parameter.requires_grad)
+
+
 def _introduce(run: Run, first: int) -> None:
     cfg = run.cfg
-    trained = sum(parameter.numel() for parameter in run.model.parameters() if parameter.requires_grad)
     size = f"{cfg.INPUT.IMAGE_SIZE} px" if cfg.INPUT.IMAGE_SIZE else f"scale {cfg.INPUT.SCALE}"
     precision = "bf16" if uses_bf16(cfg.MODEL.PRECISION, cfg.MODEL.DEVICE) else "fp32"
     end = f"minute {cfg.SOLVER.MINUTES:g}" if cfg.SOLVER.MINUTES else f"step {cfg.SOLVER.MAX_ITER}"
     logger.info(
-        f"Training {trained / 1e6:.1f} M parameters on {cfg.MODEL.DEVICE} in {precision}, from step {first} to {end}, "
-        f"with {cfg.SOLVER.IMS_PER_BATCH} images a step at {size}. "
+        f"Training {_trained(run) / 1e6:.1f} M parameters on {cfg.MODEL.DEVICE} in {precision}, "
+        f"from step {first} to {end}, with {cfg.SOLVER.IMS_PER_BATCH} images a step at {size}. "
         f"Classes: {some(cfg.MODEL.CLASS_NAMES, 12)}"
     )

@@ -14,6 +14,7 @@ from mcsam_d2.evaluation.report import write_report
 from mcsam_d2.evaluation.scoring import Scores
 from mcsam_d2.evaluation.summary import summary
 from mcsam_d2.imagery.settings import PixelSettings
+from mcsam_d2.modeling.sbfpn.gates import gate_table, take_gate_use
 
 logger = logging.getLogger(__name__)
 
@@ -25,10 +26,13 @@ def validate(run: Run, storage: EventStorage) -> list[Scores]:
     results = []
     for dataset in run.test_sets:
         folder = report_folder(run.cfg.OUTPUT_DIR, dataset.name)
+        take_gate_use(run.model)
         scores = score_model(run.model, dataset, run.cfg, folder)
         if scores is None:
             continue
         logger.info("%s", summary(scores))
+        if use := take_gate_use(run.model):
+            logger.info("%s", gate_table(use))
         write_report(scores, folder, PixelSettings.from_config(run.cfg), _PICTURES)
         logger.info("The predictions, a plot and pictures of mistakes are in %s", folder)
         for key, value in flatten_results_dict({dataset.name: scores.aps} if run.test_sets[1:] else scores.aps).items():

@@ -85,9 +85,12 @@ class Evaluator(DatasetEvaluator):
 
 def _encode(instances: Instances, index: int, box_xyxy: list[float]) -> dict:
     masks, (height, width) = instances.pred_masks, instances.image_size
-    x0, y0 = (max(math.floor(value), 0) for value in box_xyxy[:2])
-    x1, y1 = (max(math.ceil(value), 0) for value in box_xyxy[2:])
-    patch = masks.crops[index] > 0 if isinstance(masks, BoxedMasks) else masks[index, y0:y1, x0:x1].cpu().numpy()
+    if isinstance(masks, BoxedMasks):
+        patch, (x0, y0) = masks.crops[index] > 0, masks.boxes_xyxy[index, :2].tolist()
+    else:
+        x0, y0 = (max(math.floor(value), 0) for value in box_xyxy[:2])
+        x1, y1 = (max(math.ceil(value), 0) for value in box_xyxy[2:])
+        patch = masks[index, y0:y1, x0:x1].cpu().numpy()
     return to_rle(from_patch(patch, x0, y0, height, width), height, width)
 
 

@@ -5,7 +5,6 @@
 
 import json
 from dataclasses import dataclass
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -15,28 +14,14 @@ from torch import Tensor, nn
 
 from mcsam_d2.errors import InputError
 from mcsam_d2.files import replacing
+from mcsam_d2.inference.stored_settings import read_settings, settings_of
 from mcsam_d2.inference.threshold import check_threshold
-from mcsam_d2.modeling.sam.weights import mismatch, read_tensors
+from mcsam_d2.modeling.pretrained import mismatch, read_tensors
 
-FORMAT_VERSION = 2  # A reader of version 1 would ignore the pixel settings, and feed the model the wrong pixels.
+FORMAT_VERSION = 3  # Raised whenever a file may hold settings that an older reader would ignore.
 FILE_NAME = "model.safetensors"
 HEADER_KEY = "mcsam_d2"
-_BASE_PREFIX = "backbone.encoder.sam."
-# A file without these was trained with their defaults, whatever a config says now.
-_SINCE_VERSION_2 = {"INPUT.BANDS": [], "INPUT.DECIBELS": False, "INPUT.NODATA": [], "MODEL.MASK2FORMER.MASK_STRIDE": 4}
-
-# All that a file may set. No path, address or device is among them.
-_SETTINGS = (
-    *(f"MODEL.{key}" for key in ("META_ARCHITECTURE", "BACKBONE.NAME", "CLASS_NAMES", "CLASS_IDS")),
-    *(f"MODEL.{key}" for key in ("PIXEL_MEAN", "PIXEL_STD")),
-    *(f"MODEL.SAM.{key}" for key in ("VARIANT", "DEPTH")),
-    *(f"MODEL.SAM.{key}" for key in ("NECK_WIDTH", "AGGREGATOR_WIDTH", "DETAIL_WIDTH")),
-    *(f"MODEL.SAM.MONA.{key}" for key in ("FIRST_BLOCK", "WIDTH")),
-    *(f"MODEL.MASK2FORMER.{key}" for key in ("QUERIES", "NUM_QUERIES", "WIDTH", "MASK_WIDTH", "HEADS")),
-    *(f"MODEL.MASK2FORMER.{key}" for key in ("PIXEL_LAYERS", "PIXEL_FFN", "QUERY_LAYERS", "QUERY_FFN")),
-    *(f"INPUT.{key}" for key in ("FORMAT", "IMAGE_SIZE", "SCALE")),
-    *_SINCE_VERSION_2,
-)
+_IN_BASE = ".encoder.sam."
 
 
 @dataclass
@@ -61,10 +46,9 @@ class ModelFile:
             header = json.loads(str(text))
             if header["format_version"] > FORMAT_VERSION:
                 raise InputError(f"{path} has format version {header['format_version']}. Upgrade mcsam_d2 to open it.")
-            settings = {key: value for key, value in header["settings"].items() if key in _SETTINGS}
             threshold = header.get("threshold")
             check_threshold(threshold or 0, f"The threshold in {path}")
-            return cls(path, _SINCE_VERSION_2 | settings, header["base_fingerprint"], tensors, rest, threshold)
+            return cls(path, read_settings(header["settings"]), header["base_fingerprint"], tensors, rest, threshold)
         except (ValueError, KeyError, TypeError, AttributeError):
             raise InputError(
                 f"{path} is not a model trained by mcsam_d2. Name a run's {FILE_NAME} or checkpoint; "
@@ -83,10 +67,6 @@ class ModelFile:
         model.load_state_dict(self.tensors, strict=False)
 
 
-def settings_of(cfg: CfgNode) -> dict[str, Any]:
-    return json.loads(json.dumps({key: reduce(getattr, key.split("."), cfg) for key in _SETTINGS}))
-
-
 def header(model: nn.Module, cfg: CfgNode) -> dict[str, str]:
     fields = {"format_version": FORMAT_VERSION, "base_fingerprint": _base_fingerprint(model)}
     return {HEADER_KEY: json.dumps({**fields, "settings": settings_of(cfg)})}
@@ -94,7 +74,7 @@ def header(model: nn.Module, cfg: CfgNode) -> dict[str, str]:
 
 def own_tensors(model: nn.Module) -> dict[str, Tensor]:
     state = model.state_dict()
-    return {key: tensor.cpu().contiguous() for key, tensor in state.items() if not key.startswith(_BASE_PREFIX)}
+    return {key: tensor.cpu().contiguous() for key, tensor in state.items() if _IN_BASE not in key}
 
 
 def save_model(model: nn.Module, cfg: CfgNode, path: Path) -> None:
@@ -124,4 +104,4 @@ def _metadata(path: Path) -> dict[str, str]:
 
 
 def _base_fingerprint(model: nn.Module) -> str:
-    return getattr(model.backbone, "base_fingerprint", "")
+    return "".join(getattr(module, "base_fingerprint", "") for module in model.modules())

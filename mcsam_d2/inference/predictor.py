@@ -15,6 +15,7 @@ from mcsam_d2.imagery.sizing import Sizing
 from mcsam_d2.inference.detections import Detections
 from mcsam_d2.inference.predict import predict
 from mcsam_d2.inference.threshold import check_threshold, or_default
+from mcsam_d2.modeling.masks import BoxedMasks
 
 _MOST_BANDS = 16  # Tells rasterio's (bands, H, W) from a very low image.
 
@@ -49,10 +50,11 @@ class Predictor:
                 found = predict(self._model, pixels)
             finally:
                 self._model.threshold = before
+        masks = found.pred_masks if found.has("pred_masks") else BoxedMasks.from_boxes(found.pred_boxes.tensor)
         return Detections(
             scores=found.scores.numpy(),
-            boxes_xyxy=found.pred_masks.boxes_xyxy.numpy(),
-            masks=[crop > 0 for crop in found.pred_masks.crops],
+            boxes_xyxy=masks.boxes_xyxy.numpy(),
+            masks=[crop > 0 for crop in masks.crops],
             class_indices=found.pred_classes.numpy(),
             classes=tuple(zip(self.class_ids, self.class_names, strict=True)),
             image=pixels,

@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+import torch
 from torch import Tensor, nn
 
 
@@ -25,6 +26,12 @@ def mlp(*widths: int) -> nn.Sequential:
     """Linear layers of the given widths, with a ReLU between each two."""
     layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
+
+
+def use_channels_last(*modules: nn.Module) -> None:
+    """Lay out the filters as the fast convolutions of CPUs and GPUs want them."""
+    for module in modules:
+        module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def start_small(*layers: nn.Module, factor: float = 0.1) -> None:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import cv2
 import numpy as np
 import torch
 from torch import Tensor
@@ -35,16 +36,33 @@ class BoxedMasks:
         """From boolean `(N, H, W)`."""
         return cls.from_patches(trim(mask.astype(np.uint8) * 255, 0, 0) for mask in masks.cpu().numpy())
 
+    @classmethod
+    def from_boxes(cls, boxes_xyxy: Tensor) -> "BoxedMasks":
+        """Every pixel that each box touches."""
+        whole = torch.cat([boxes_xyxy[:, :2].floor(), boxes_xyxy[:, 2:].ceil()], 1).long()
+        return cls([np.full((y1 - y0, x1 - x0), 255, np.uint8) for x0, y0, x1, y1 in whole.tolist()], whole)
+
     def __len__(self) -> int:
         return len(self.crops)
 
     def __getitem__(self, index: Any) -> "BoxedMasks":
-        chosen = torch.arange(len(self))[index].view(-1).tolist()
+        chosen = torch.arange(len(self))[index.cpu() if isinstance(index, Tensor) else index].view(-1).tolist()
         return BoxedMasks([self.crops[i] for i in chosen], self.boxes_xyxy[chosen])
 
     def areas(self) -> Tensor:
         """In pixels."""
         return torch.tensor([crop.sum() / 255 for crop in self.crops], dtype=torch.float32)
+
+    def crop_and_resize(self, boxes_xyxy: Tensor, side: int) -> Tensor:
+        """`(N, side, side)`, 0 to 1: each mask on a grid over its box, as Detectron2's mask heads ask for it."""
+        grids = np.zeros((len(self), side, side), np.uint8)
+        boxes = (boxes_xyxy.cpu() - self.boxes_xyxy[:, :2].repeat(1, 2)).tolist()
+        for grid, crop, (x0, y0, x1, y1) in zip(grids, self.crops, boxes, strict=True):
+            across, down = (x1 - x0) / side, (y1 - y0) / side
+            to_crop = np.array([[across, 0, x0 + across / 2 - 0.5], [0, down, y0 + down / 2 - 0.5]])
+            if crop.size:
+                grid[:] = cv2.warpAffine(crop, to_crop, (side, side), flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP)
+        return torch.from_numpy(grids) / 255
 
     def dense(self, height: int, width: int) -> Tensor:
         """Boolean `(N, height, width)`, as Detectron2 expects. Only the pages that a box touches take memory."""

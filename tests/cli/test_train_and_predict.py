@@ -1,12 +1,10 @@
 """`mcsam train`, `mcsam predict` and `load`, on a tiny model that is trained once."""
 
-import io
 import json
 import shlex
 import shutil
 import subprocess
 import sys
-from contextlib import redirect_stdout
 from pathlib import Path
 from unittest.mock import patch
 
@@ -17,25 +15,13 @@ import safetensors.torch
 import torch
 from pycocotools import mask as coco_mask
 
-from helpers import CONFIGS, metrics, small_options, write_coco
+from helpers import CONFIGS, call, mcsam, metrics, small_options, write_coco
 from mcsam_d2 import InputError, load, models
-from mcsam_d2.cli import common, demo, train_net
-from mcsam_d2.cli.main import main
+from mcsam_d2.cli import demo, train_net
 from mcsam_d2.engine.settings import load_config
 from mcsam_d2.inference.model_file import ModelFile, store_threshold
 
 CLASSES = {7: "long", 90: "square"}
-
-
-def call(script, *arguments):
-    with patch.object(common, "_LOGGERS", ()), patch.object(sys, "argv", ["script", *map(str, arguments)]):  # noqa: SIM117
-        with redirect_stdout(io.StringIO()) as printed:
-            script()
-    return printed.getvalue()
-
-
-def mcsam(*arguments):
-    return call(main, *arguments)
 
 
 def row(text, name):

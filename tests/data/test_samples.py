@@ -117,3 +117,20 @@ def test_workers_give_the_same_samples_without_a_file_descriptor_for_each(sam_fi
     found = list(batches(cfg, records, 0))
     assert psutil.Process().num_fds() < before + 20
     torch.testing.assert_close([item["image"] for item in found[0]], [item["image"] for item in expected])
+
+
+def test_mixup_blends_two_samples_about_evenly_and_keeps_the_objects_of_both(sam_file, tmp_path):
+    records = records_of(write_coco(tmp_path, [[(1, (0, 0, 20, 20))], [(1, (60, 60, 90, 90))]]))
+    cfg = small_config("learned", sam_file, INPUT__MIXUP_SHARE=1, INPUT__RANDOM_FLIP="none")
+    items = [item for batch in batches(cfg, records, 0) for item in batch]
+    assert all(len(item["instances"]) == 2 for item in items)
+    mixed = [item["image"][0].int() for item in items if len(set(item["file_names"])) == 2]
+    assert mixed
+    for image in mixed:
+        assert 70 < image[10, 10] < 185
+        assert abs(image[10, 10] + image[70, 70] - 255) <= 1
+
+
+def test_mixup_of_unequal_sizes_leaves_the_overhang_alone():
+    wide, tall = Piece(np.full((2, 4, 3), 100, np.uint8), []), Piece(np.full((3, 2, 3), 200, np.uint8), [])
+    assert wide.blended(tall, 0.75).pixels[..., 0].tolist() == [[125, 125, 100, 100]] * 2 + [[200, 200, 0, 0]]

@@ -1,13 +1,8 @@
 import pytest
 
-from helpers import CONFIGS, ROOT
+from helpers import CONFIGS
 from mcsam_d2.engine.settings import load_config
 from mcsam_d2.errors import InputError
-
-
-@pytest.mark.parametrize("file", sorted((ROOT / "configs").rglob("*.yaml")), ids=lambda file: file.name)
-def test_shipped_configs_load(file):
-    assert load_config(str(file), [])[0].MODEL.BACKBONE.NAME == "build_sam_backbone"
 
 
 def test_the_papers_config_has_the_papers_values():
@@ -36,6 +31,8 @@ def test_values_are_read_as_they_are_meant():
         ("MODEL.MASK2FORMER.QUERIES dense", "'learned' or 'proposed'"),
         ("MODEL.MASK2FORMER.WIDTH 100", "multiple of 32"),
         ("MODEL.DEVICE cuda:99", "Use 'cpu'"),
+        ("MODEL.SAM.ADAPTER prefix", "'mona' or 'adapter' or 'lora' or 'none'"),
+        ("MODEL.BACKBONE.NAME build_resnet_fpn_backbone MODEL.RESNETS.WEIGHTS a/b", "ignores MODEL.RESNETS.WEIGHTS"),
         ("INPUT.IMAGE_SIZE 512", "whole images"),
     ],
 )
@@ -49,3 +46,10 @@ def test_a_broken_or_executable_config_is_refused(text, tmp_path):
     (tmp_path / "a.yaml").write_text(text)
     with pytest.raises(InputError, match=r"Cannot read the config .*a\.yaml"):
         load_config(str(tmp_path / "a.yaml"), [])
+
+
+def test_a_parallel_module_needs_no_quotes_in_yaml(tmp_path):
+    text = "MODEL:\n  SBFPN:\n    ATTENTION: [CA-SA]\n    EXPERTS: [NA, [CA-NA-SA]]\n"
+    (tmp_path / "a.yaml").write_text(f"_BASE_: {CONFIGS['rcnn']}\n{text}")
+    neck = load_config(str(tmp_path / "a.yaml"), [])[0].MODEL.SBFPN
+    assert (neck.ATTENTION, neck.EXPERTS) == ("[CA-SA]", ("NA", "[CA-NA-SA]"))

@@ -67,3 +67,24 @@ def test_the_rate_warms_up_then_follows_a_cosine(sam_file):
     set_rate(optimizer, cfg, rates[-1])
     assert rates == pytest.approx([0.1, 1, (1 + math.cos(0.99 * math.pi)) / 2, 0.5])
     assert [group["lr"] for group in optimizer.param_groups] == pytest.approx([0.5, 0.5, 0.125, 0.125])
+
+
+def test_sgd_follows_its_stepped_rate(sam_file):
+    options = {
+        "OPTIMIZER": "sgd",
+        "DECAY": "steps",
+        "MAX_ITER": 9,
+        "BASE_LR": 1,
+        "WARMUP_FRACTION": 0,
+        "WEIGHT_DECAY": 0,
+    }
+    cfg = small_config("rcnn", sam_file, **{f"SOLVER__{key}": value for key, value in options.items()})
+    rates = [Schedule(cfg, step).rate() for step in range(9)]
+    assert rates == pytest.approx([1] * 6 + [0.1, 0.1, 0.01])
+    layer = torch.nn.Linear(1, 1)
+    optimizer, start = build_optimizer(layer, cfg), layer.bias.item()
+    for rate in rates[5:7]:
+        set_rate(optimizer, cfg, rate)
+        layer.bias.grad = torch.ones(1)
+        optimizer.step()
+    assert start - layer.bias.item() == pytest.approx(1 + 0.1 * 1.9)

@@ -8,9 +8,11 @@ from mcsam_d2 import models
 from mcsam_d2.engine.locate import find_config, find_model
 from mcsam_d2.engine.run import restore_model
 from mcsam_d2.engine.settings import load_config
-from mcsam_d2.inference.model_file import ModelFile, own_tensors, save_model, settings_of
+from mcsam_d2.inference.model_file import ModelFile, own_tensors, save_model
+from mcsam_d2.inference.stored_settings import settings_of
+from mcsam_d2.modeling.pretrained import mismatch
 from mcsam_d2.modeling.sam import backbone
-from mcsam_d2.modeling.sam.weights import mismatch, stock_encoder
+from mcsam_d2.modeling.sam.weights import stock_encoder
 
 
 @pytest.mark.parametrize("name", models.NAMES)
@@ -20,7 +22,7 @@ def test_it_is_small_and_fits_the_model_of_its_config(name, monkeypatch):
     assert 0 < stored.threshold < 1
     cfg, _ = load_config(find_config(f"shipped/{name}"), ["MODEL.DEVICE", "cpu"])
     cfg.MODEL.CLASS_NAMES, cfg.MODEL.CLASS_IDS = (stored.settings[f"MODEL.CLASS_{key}"] for key in ("NAMES", "IDS"))
-    assert settings_of(cfg) == stored.settings
+    assert settings_of(cfg).items() >= stored.settings.items()
     monkeypatch.setattr(backbone, "load_encoder", lambda variant, _: stock_encoder(variant))
     assert not mismatch(own_tensors(restore_model(cfg, None)), stored.tensors)
 

@@ -4,17 +4,14 @@ import logging
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
-from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.modeling import META_ARCH_REGISTRY, Backbone, build_backbone
 from detectron2.structures import BitMasks, Boxes, Instances, PolygonMasks
 from detectron2.utils.logger import log_first_n
-from torch import Tensor, nn
 
 from mcsam_d2.config import object_limit
 from mcsam_d2.errors import InputError
-from mcsam_d2.imagery.sizing import Sizing, resize
+from mcsam_d2.imagery.sizing import Sizing
 from mcsam_d2.modeling.mask2former.learned import LearnedQueries
 from mcsam_d2.modeling.mask2former.pixel_decoder import PixelDecoder
 from mcsam_d2.modeling.mask2former.postprocess import distinct, draw_masks
@@ -23,20 +20,14 @@ from mcsam_d2.modeling.mask2former.structures import Candidates, LossSettings
 from mcsam_d2.modeling.mask2former.targets import Objects, Targets
 from mcsam_d2.modeling.masks import BoxedMasks
 from mcsam_d2.modeling.precision import uses_bf16
+from mcsam_d2.modeling.scaled import Scaled, class_names, original_hw
 
 _REPEAT_IOU = 0.5
 
 
 @META_ARCH_REGISTRY.register()
-class Mask2Former(nn.Module):
-    """Takes and returns Detectron2's standard dicts, on any backbone with four maps at strides 4 to 32.
-
-    In prediction it resizes each image to the size that it was trained at, and its results are on the CPU.
-    """
-
-    pixel_mean: Tensor
-    pixel_std: Tensor
-    trained_scale: Tensor
+class Mask2Former(Scaled):
+    """Takes and returns Detectron2's standard dicts, on any backbone with four maps at strides 4 to 32."""
 
     @configurable
     def __init__(
@@ -54,13 +45,12 @@ class Mask2Former(nn.Module):
     ) -> None:
         super().__init__()
         self.backbone, self.pixel_decoder, self.queries = backbone, pixel_decoder, queries
-        self.sizing, self.most_objects, self.threshold, self.bf16 = sizing, most_objects, threshold, bf16
+        self.most_objects = most_objects
         shapes = backbone.output_shape()
         self.level_names = sorted(shapes, key=lambda name: shapes[name].stride)[:4]
         self.register_buffer("pixel_mean", torch.tensor(pixel_mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("pixel_std", torch.tensor(pixel_std).view(-1, 1, 1), persistent=False)
-        # Stored with the weights, for loaders such as DefaultPredictor whose config leaves the scale to the data.
-        self.register_buffer("trained_scale", torch.tensor(sizing.scale or 1.0, dtype=torch.float64))
+        self.set_up(sizing, threshold, bf16)
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
@@ -68,7 +58,10 @@ class Mask2Former(nn.Module):
         backbone = build_backbone(cfg)
         shapes = sorted(backbone.output_shape().values(), key=lambda shape: shape.stride)[:4]
         if [shape.stride for shape in shapes] != [4, 8, 16, 32]:
-            raise InputError(f"{cfg.MODEL.BACKBONE.NAME} lacks a map at stride 4, 8, 16 or 32. Use build_sam_backbone.")
+            raise InputError(
+                f"{cfg.MODEL.BACKBONE.NAME} lacks a map at stride 4, 8, 16 or 32. "
+                "Check MODEL.RESNETS.OUT_FEATURES and MODEL.FPN.IN_FEATURES."
+            )
         proposed = options.QUERIES == "proposed"
         return {
             "backbone": backbone,
@@ -84,7 +77,7 @@ class Mask2Former(nn.Module):
                 checkpointing=cfg.MODEL.ACTIVATION_CHECKPOINTING,
             ),
             "queries": (ProposedQueries if proposed else LearnedQueries)(
-                classes=len(cfg.MODEL.CLASS_NAMES or _catalog_classes(cfg)),
+                classes=len(class_names(cfg)),
                 queries=options.NUM_QUERIES,
                 width=options.WIDTH,
                 mask_width=options.MASK_WIDTH,
@@ -101,20 +94,15 @@ class Mask2Former(nn.Module):
             "bf16": uses_bf16(cfg.MODEL.PRECISION, cfg.MODEL.DEVICE),
         }
 
-    @property
-    def device(self) -> torch.device:
-        return self.pixel_mean.device
-
     def forward(self, batched_inputs: list[dict], objects_per_image: float | None = None) -> Any:
         """Losses in training, else one `{"instances": Instances}` for each image.
 
         `objects_per_image` is the mean over a whole accumulated step, of which this batch is a part.
-        An input with a true `boxed_masks` gets `BoxedMasks`, whose memory does not grow with the image.
         """
-        images = [x["image"] if self.training else self._at_working_size(x) for x in batched_inputs]
-        batch = self._batch(images)
-        pyramid = self.backbone(batch)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
+        images = [self.working_image(x) for x in batched_inputs]
+        batch = self.batch(images, self.sizing.square_px)
+        with self.autocast():
+            pyramid = self.backbone(batch)
             features, levels = self.pixel_decoder([pyramid[name] for name in self.level_names])
             if self.training:
                 targets = Targets([_objects(x) for x in batched_inputs], batch.shape[2:], self.device)
@@ -126,20 +114,9 @@ class Mask2Former(nn.Module):
         results = zip(found, images, batched_inputs, strict=True)
         return [{"instances": self._instances(c, (image.shape[1], image.shape[2]), x)} for c, image, x in results]
 
-    def _at_working_size(self, item: dict) -> Tensor:
-        sizing = Sizing(self.sizing.square_px, self.sizing.scale or self.trained_scale.item())
-        pixels = resize(item["image"].permute(1, 2, 0).float().cpu().numpy(), sizing.working_hw(*_original_hw(item)))
-        return torch.from_numpy(pixels).permute(2, 0, 1)
-
-    def _batch(self, images: list[Tensor]) -> Tensor:
-        height, width = (max(self.sizing.square_px, *(image.shape[axis] for image in images)) for axis in (1, 2))
-        height, width = height + -height % 32, width + -width % 32
-        normalised = ((image.to(self.device, non_blocking=True) - self.pixel_mean) / self.pixel_std for image in images)
-        return torch.stack([F.pad(x, (0, width - x.shape[2], 0, height - x.shape[1])) for x in normalised])
-
     @torch.no_grad()
     def _instances(self, found: Candidates, input_hw: tuple[int, int], item: dict) -> Instances:
-        output_hw = _original_hw(item)
+        output_hw = original_hw(item)
         if len(found.scores) == self.most_objects and found.scores.min() > 0.3:
             message = f"An image used all {self.most_objects} queries and may hold more objects: see NUM_QUERIES."
             log_first_n(logging.WARNING, message, name=__name__)
@@ -167,12 +144,3 @@ def _objects(item: dict) -> Objects:
     if isinstance(masks, BitMasks):
         masks = BoxedMasks.from_dense(masks.tensor)
     return Objects(instances.gt_classes, instances.gt_boxes.tensor, masks, item.get("ignored_xyxy", torch.zeros(0, 4)))
-
-
-def _original_hw(item: dict) -> tuple[int, int]:
-    return item.get("height", item["image"].shape[1]), item.get("width", item["image"].shape[2])
-
-
-def _catalog_classes(cfg: CfgNode) -> list[str]:
-    DatasetCatalog.get(cfg.DATASETS.TRAIN[0])  # COCO sets fill in their metadata when they load.
-    return MetadataCatalog.get(cfg.DATASETS.TRAIN[0]).thing_classes

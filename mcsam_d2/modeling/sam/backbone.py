@@ -7,12 +7,13 @@ from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, Backbone
 from torch import Tensor, nn
 
-from mcsam_d2.modeling.layers import ChannelNorm, start_small
+from mcsam_d2.modeling.layers import ChannelNorm, start_small, use_channels_last
 from mcsam_d2.modeling.precision import uses_bf16
 from mcsam_d2.modeling.sam.aggregator import Aggregator
 from mcsam_d2.modeling.sam.encoder import SamMonaEncoder
+from mcsam_d2.modeling.sam.imagenet import ImageNetEncoder
 from mcsam_d2.modeling.sam.pyramid import STRIDES, DetailPyramid, Pyramid
-from mcsam_d2.modeling.sam.weights import fingerprint, load_encoder
+from mcsam_d2.modeling.sam.weights import VARIANTS, fingerprint, load_encoder
 
 _SAM_NECK_WIDTH = 256
 
@@ -44,8 +45,7 @@ class SamBackbone(Backbone):
         if encoder.sam.neck is None:
             start_small(self.aggregator.fuse[-1])
         self.pyramid = DetailPyramid(outputs, detail) if detail else Pyramid(outputs)
-        for part in (self.aggregator, self.pyramid):
-            nn.Module.to(part, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        use_channels_last(self.aggregator, self.pyramid)
         if bf16:
             encoder.store_linears_in(torch.bfloat16)
 
@@ -71,12 +71,15 @@ def build_sam_backbone(cfg: CfgNode, input_shape: ShapeSpec | None = None) -> Sa
     options = cfg.MODEL.SAM
     sam = load_encoder(options.VARIANT, options.WEIGHTS)
     base = fingerprint(sam)
-    encoder = SamMonaEncoder(
+    encoder = (SamMonaEncoder if VARIANTS[options.VARIANT].global_every else ImageNetEncoder)(
         sam,
+        adapter=options.ADAPTER,
         depth=options.DEPTH,
         first_adapted=options.MONA.FIRST_BLOCK,
         mona_width=options.MONA.WIDTH,
         mona_dropout=options.MONA.DROPOUT,
+        lora_rank=options.LORA.RANK,
+        lora_alpha=options.LORA.ALPHA,
         checkpointing=cfg.MODEL.ACTIVATION_CHECKPOINTING,
     )
     return SamBackbone(

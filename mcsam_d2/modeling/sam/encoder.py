@@ -4,24 +4,29 @@ Token maps are `(B, H, W, C)`.
 """
 
 import math
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from segment_anything.modeling import ImageEncoderViT
-from segment_anything.modeling.image_encoder import Attention
+from segment_anything.modeling.image_encoder import Attention, Block
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from mcsam_d2.modeling.sam.ablations import Bottleneck, Lora
 from mcsam_d2.modeling.sam.mona import Mona
 from mcsam_d2.ops.sam_attention import sam_attention
 
 NATIVE_TOKENS = 64  # The side of SAM's token map at 1024 px.
+ADAPTERS = ("mona", "adapter", "lora", "none")
 
 
 class SamMonaEncoder(nn.Module):
     """Two Mona adapters to a block, one after each residual sum.
 
     Args:
+        adapter: one of `ADAPTERS`. The others are those that the paper compares Mona with.
         depth: run only this many blocks (0: all). A shortened encoder has no neck.
         first_adapted: the first block with adapters, from 0. The backward pass stops there.
     """
@@ -30,10 +35,13 @@ class SamMonaEncoder(nn.Module):
         self,
         sam: ImageEncoderViT,
         *,
+        adapter: str = "mona",
         depth: int = 0,
         first_adapted: int = 0,
         mona_width: int = 64,
         mona_dropout: float = 0.1,
+        lora_rank: int = 16,
+        lora_alpha: float = 32,
         checkpointing: bool = False,
     ) -> None:
         super().__init__()
@@ -42,10 +50,14 @@ class SamMonaEncoder(nn.Module):
             sam.blocks, sam.neck = sam.blocks[:depth], None
         self.channels: int = sam.pos_embed.shape[-1]
         self.checkpointing = checkpointing
+        kinds: dict[str, Callable] = {"mona": partial(Mona, dropout=mona_dropout), "adapter": Bottleneck}
+        make = kinds.get(adapter, nn.Identity)
         self.adapters = nn.ModuleList(
-            Mona(self.channels, mona_width, mona_dropout) if index >= 2 * first_adapted else nn.Identity()
+            make(self.channels, mona_width) if index >= 2 * first_adapted else nn.Identity()
             for index in range(2 * len(sam.blocks))
         )
+        adapted = [sam.patch_embed] * (not first_adapted) + [*sam.blocks[first_adapted:], sam.neck]
+        self.lora = Lora(filter(None, adapted) if adapter == "lora" else (), lora_rank, lora_alpha)
 
     def store_linears_in(self, dtype: torch.dtype) -> None:
         """Cast the frozen linears once; autocast would cast them at every call. The residual stream stays fp32."""
@@ -55,18 +67,26 @@ class SamMonaEncoder(nn.Module):
 
     def forward(self, images: Tensor, taps: tuple[int, ...] = ()) -> tuple[Tensor, list[Tensor]]:
         """The output, after any neck, and those of the blocks `taps` (from 0), all `(B, C, H / 16, W / 16)`."""
-        x = self.sam.patch_embed(images)
-        x = (x + self._positions(*x.shape[1:3])).contiguous()
         tapped = []
-        for index in range(len(self.sam.blocks)):
-            if self.checkpointing and torch.is_grad_enabled():
-                x = checkpoint(self._block, x, index, use_reentrant=False)
-            else:
-                x = self._block(x, index)
+        for index, x in enumerate(self._maps(self.lora(self.sam.patch_embed.proj, images).permute(0, 2, 3, 1))):
+            last = x.permute(0, 3, 1, 2)
             if index in taps:
-                tapped.append(x.permute(0, 3, 1, 2))
-        last = x.permute(0, 3, 1, 2)
-        return last if self.sam.neck is None else self.sam.neck(last), tapped
+                tapped.append(last)
+        for layer in self.sam.neck or ():
+            last = self.lora(layer, last)
+        return last, tapped
+
+    def _maps(self, patches: Tensor) -> Iterator[Tensor]:
+        """Each block's output."""
+        x = (patches + self._positions(*patches.shape[1:3])).contiguous()
+        for index in range(len(self.sam.blocks)):
+            x = self._run(self._block, x, index)
+            yield x
+
+    def _run(self, block: Callable[..., Tensor], *inputs: object) -> Tensor:
+        if self.checkpointing and torch.is_grad_enabled():
+            return checkpoint(block, *inputs, use_reentrant=False)
+        return block(*inputs)
 
     def _positions(self, height: int, width: int) -> Tensor:
         # Cropped, not resized, so that a token keeps its meaning at any size; mirrored past 1024 px, so without a jump.
@@ -81,16 +101,19 @@ class SamMonaEncoder(nn.Module):
             self.adapters[2 * index + 1],
         )
         x = after_attention(x + self._attention(block.attn, block.norm1(x), block.window_size))
-        return after_mlp(x + block.mlp(block.norm2(x)))
+        return after_mlp(x + self._mlp(block, x))
+
+    def _mlp(self, block: Block, x: Tensor) -> Tensor:
+        return self.lora(block.mlp.lin2, block.mlp.act(self.lora(block.mlp.lin1, block.norm2(x))))
 
     def _attention(self, attention: Attention, x: Tensor, window: int) -> Tensor:
         heights, widths = (_parts(side, window) for side in x.shape[1:3])
-        strips = []
+        strips, whole = [], self.lora(attention.qkv, x)
         # Whole windows and the cut ones at the right and bottom go separately, so that no query is padding.
-        for strip, (_, height) in zip(attention.qkv(x).split([n for n, _ in heights], 1), heights, strict=True):
+        for strip, (_, height) in zip(whole.split([n for n, _ in heights], 1), heights, strict=True):
             regions = zip(strip.split([n for n, _ in widths], 2), widths, strict=True)
             strips.append(_join([_windows(attention, qkv, height, width, window) for qkv, (_, width) in regions], 2))
-        return attention.proj(_join(strips, 1))
+        return self.lora(attention.proj, _join(strips, 1))
 
 
 def _join(parts: list[Tensor], dim: int) -> Tensor:

@@ -1,21 +1,17 @@
 """Build a stock `segment_anything` image encoder and load its weights strictly."""
 
 import hashlib
-import pickle
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
-import huggingface_hub
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from segment_anything.modeling import ImageEncoderViT
 from torch import Tensor, nn
 
-from mcsam_d2.errors import InputError, some
+from mcsam_d2.errors import InputError
+from mcsam_d2.modeling.pretrained import download, mismatch, read_tensors, renamed, weights_file
+from mcsam_d2.modeling.sam import imagenet
 
 
 @dataclass(frozen=True)
@@ -23,7 +19,7 @@ class Variant:
     width: int
     depth: int
     heads: int
-    global_every: int  # The other blocks attend within windows.
+    global_every: int  # The other blocks attend within windows. 0: an ImageNet ViT, and not SAM.
     hub_id: str
 
 
@@ -31,7 +27,10 @@ VARIANTS = {
     "vit_b": Variant(768, 12, 12, 3, "facebook/sam-vit-base"),
     "vit_l": Variant(1024, 24, 16, 6, "facebook/sam-vit-large"),
     "vit_h": Variant(1280, 32, 16, 8, "facebook/sam-vit-huge"),
-    "test": Variant(32, 4, 2, 2, ""),  # For quick checks; its weights must come from a file.
+    "imagenet_vit_b": Variant(768, 12, 12, 0, "google/vit-base-patch16-224"),
+    # For quick checks; their weights must come from a file.
+    "test": Variant(32, 4, 2, 2, ""),
+    "imagenet_test": Variant(32, 4, 2, 0, ""),
 }
 
 # From the hub's key names to segment_anything's.
@@ -49,6 +48,8 @@ _RENAMES = {
 def stock_encoder(variant: str) -> ImageEncoderViT:
     """An encoder with random weights, built for 1024 px as SAM's own builders do."""
     size = VARIANTS[variant]
+    if not size.global_every:
+        return imagenet.stock_vit(size.width, size.depth, size.heads)
     return ImageEncoderViT(
         embed_dim=size.width,
         depth=size.depth,
@@ -62,15 +63,13 @@ def stock_encoder(variant: str) -> ImageEncoderViT:
 
 def load_encoder(variant: str, path: str = "") -> ImageEncoderViT:
     """Load from an original `.pth`, from the hub's `.safetensors` or its folder, or, with no path, from the hub."""
-    file = Path(path).expanduser() if path else _download(VARIANTS[variant].hub_id)
-    if file.is_dir():
-        file /= "model.safetensors"
+    file = weights_file(path) if path else download(VARIANTS[variant].hub_id, "MODEL.SAM.WEIGHTS")
     with torch.device("meta"):  # Random initialisation would take seconds, only to be overwritten.
         encoder = stock_encoder(variant)
-    state = _encoder_state(read_tensors(file))
+    state = (_encoder_state if VARIANTS[variant].global_every else imagenet.vit_state)(read_tensors(file))
     if problem := mismatch(encoder.state_dict(), state):
         raise InputError(
-            f"{file} does not hold SAM's {variant} image encoder ({problem}). "
+            f"{file} does not hold the {variant} image encoder ({problem}). "
             "Check MODEL.SAM.WEIGHTS and MODEL.SAM.VARIANT."
         )
     encoder.load_state_dict(state, assign=True)
@@ -85,47 +84,10 @@ def fingerprint(encoder: nn.Module) -> str:
     return digest.hexdigest()[:16]
 
 
-def mismatch(expected: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> str:
-    """Describe how `found` differs from `expected` in keys and shapes; empty if it does not."""
-    problems = {
-        "missing": [key for key in expected if key not in found],
-        "unexpected": [key for key in found if key not in expected],
-        "wrong shape": [key for key in expected if key in found and found[key].shape != expected[key].shape],
-    }
-    return "; ".join(f"{kind}: {some(keys, 3)}" for kind, keys in problems.items() if keys)
-
-
-def read_tensors(file: Path) -> dict:
-    """Read a safetensors or torch file without running any code from it."""
-    if not file.is_file():
-        raise InputError(f"The weights file {file} does not exist. Check the path.")
-    try:
-        content = load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
-    except (OSError, EOFError, RuntimeError, LookupError, ValueError, pickle.UnpicklingError, SafetensorError):
-        content = None
-    if not isinstance(content, dict):
-        raise InputError(f"{file} is damaged, or is not a .safetensors or .pth file of weights. Copy it again.")
-    return content
-
-
-def _download(hub_id: str) -> Path:
-    # A cached copy needs no request, so that a machine without a network starts at once.
-    try:
-        cached = huggingface_hub.try_to_load_from_cache(hub_id, "model.safetensors")
-        return Path(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(hub_id, "model.safetensors"))
-    except Exception as error:  # The hub's client lets its HTTP library's own errors through.
-        raise InputError(
-            f"Cannot download {hub_id!r} from huggingface.co ({type(error).__name__}). Set MODEL.SAM.WEIGHTS to a copy "
-            "of its model.safetensors, or to SAM's original .pth file."
-        ) from error
-
-
 def _encoder_state(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     state = {}
     for key, tensor in tensors.items():
         owner, _, name = str(key).partition(".")
         if owner in ("vision_encoder", "image_encoder"):
-            for pattern, replacement in _RENAMES.items():
-                name = re.sub(pattern, replacement, name)
-            state[name] = tensor.float()
+            state[renamed(name, _RENAMES)] = tensor.float()
     return state

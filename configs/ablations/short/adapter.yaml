@@ -1,0 +1,7 @@
+_BASE_: ../../fast.yaml
+DATASETS:
+  TRAIN: [ssdd_train]
+  TEST: [ssdd_val]
+SOLVER:
+  MAX_ITER: 3000
+OUTPUT_DIR: output/short_adapter

@@ -1,0 +1,7 @@
+_BASE_: ../../sbfpn/fast.yaml
+DATASETS:
+  TRAIN: [ssdd_train]
+  TEST: [ssdd_val]
+SOLVER:
+  MAX_ITER: 1200
+OUTPUT_DIR: output/short_neck

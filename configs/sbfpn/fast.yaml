@@ -1,0 +1,34 @@
+# The paper's neck under Mask R-CNN, for a CPU or a short wait: the crops of ../fast.yaml, and fewer regions.
+_BASE_: model.yaml
+MODEL:
+  SBFPN:
+    KEY_STRIDE: 32
+  ANCHOR_GENERATOR:
+    SIZES: [[16], [32], [64], [128], [256]]
+  RPN:
+    BATCH_SIZE_PER_IMAGE: 128
+    PRE_NMS_TOPK_TRAIN: 500
+    POST_NMS_TOPK_TRAIN: 200
+    POST_NMS_TOPK_TEST: 500
+  ROI_HEADS:
+    BATCH_SIZE_PER_IMAGE: 32
+INPUT:
+  IMAGE_SIZE: 0
+  CROP_SIZE: 224
+  CELL_SIZE: 80
+  SCALE_JITTER: 0.2
+  LIGHT_JITTER: 0.1
+  RESTRETCHED_SHARE: 0.2
+  QUARTER_TURNS: True
+DATASETS:
+  TRAIN: [nwpu_train]
+  TEST: [nwpu_val]
+SOLVER:
+  MAX_ITER: 1500
+  IMS_PER_BATCH: 2
+  IMS_PER_PASS: 16
+  WARMUP_FRACTION: 0.04
+  CLIP_GRADIENTS:
+    CLIP_VALUE: 5.0
+  CHECKPOINT_PERIOD: 200
+OUTPUT_DIR: output/sbfpn_fast

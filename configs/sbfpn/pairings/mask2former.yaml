@@ -1,0 +1,9 @@
+_BASE_: ../ssdd.yaml
+MODEL:
+  META_ARCHITECTURE: Mask2Former
+  ROI_HEADS:
+    LABEL_SMOOTHING: 0.0
+SOLVER:
+  CLIP_GRADIENTS:
+    CLIP_VALUE: 0.01
+OUTPUT_DIR: output/sbfpn_mask2former

@@ -1,0 +1,1 @@
+"""Detectron2's ResNet with ImageNet weights and a choice of activation."""

@@ -1,0 +1,1 @@
+"""SBFPN: the scalable bi-directional attention pyramid."""
