@@ -1,5 +1,8 @@
-# The shipped model sar-ships: the steps that `mcsam train ssdd_train --minutes 60` took, and the scale that it chose.
+# The shipped model sar-ships: an hour's steps on 2 cores, at the scale that `mcsam train` chose.
 _BASE_: ../fast.yaml
+MODEL:
+  MASK2FORMER:
+    MASK_STRIDE: 4
 INPUT:
   SCALE: 1.14
 DATASETS:

@@ -8,6 +8,7 @@ import logging
 import os
 import platform
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
@@ -23,6 +24,7 @@ _LOGGERS = ("mcsam_d2", "detectron2.utils.events", "detectron2.evaluation")
 def command() -> Iterator[None]:
     """Log to standard error, and turn bad input into one message and a non-zero exit."""
     log_to(logging.StreamHandler())
+    warnings.filterwarnings("ignore", "torch.meshgrid")  # About a call in Detectron2, which users cannot change.
     if isinstance(sys.stdout, io.TextIOWrapper):  # Names may hold letters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     if platform.libc_ver()[0] == "glibc":
