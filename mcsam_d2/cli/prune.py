@@ -5,7 +5,7 @@ from typing import Any
 
 from mcsam_d2.cli.common import add_json_argument, reporting
 from mcsam_d2.cli.options import add_division_arguments, add_opts_argument, user_path, val_images_of
-from mcsam_d2.errors import InputError
+from mcsam_d2.errors import InputError, some
 
 _HEADINGS = {
     "parameters": "Parameters",
@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> None:
         cells = [(name.capitalize(), *row.values()) for name, row in rows.items()]
         parts = [
             gate_table(use),
-            f"Removed {len(gone)} of {len(use)} branches, whose mean gate is under {least:g}. {', '.join(gone)}",
+            f"Removed {len(gone)} of {len(use)} branches, whose mean gate is under {least:g}. {some(gone, 8)}",
             tabulate(cells, ("", *_HEADINGS.values()), intfmt=",", floatfmt=("", "", "", ".3f", ".1f", ".1f")),
             f"Scored on {data.val.name}. The model is {args.output}",
         ]

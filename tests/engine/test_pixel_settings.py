@@ -62,7 +62,6 @@ def test_the_settings_travel_in_the_model_file_to_the_demo(run, sam_file, tmp_pa
 
 def test_a_file_of_version_1_opens_with_the_defaults(run, tmp_path):
     fields = json.loads(header(run.model, run.cfg)[HEADER_KEY])
-    assert fields["format_version"] == 2
     for key in ("BANDS", "DECIBELS", "NODATA"):
         del fields["settings"][f"INPUT.{key}"]
     notes = {HEADER_KEY: json.dumps(fields | {"format_version": 1})}

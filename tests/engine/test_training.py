@@ -146,8 +146,8 @@ def test_a_model_file_loads_whole_or_not_at_all(train, sam_file, tmp_path):
         load(file, save_sam(tmp_path / "sam.pth", seed=1))
     with pytest.raises(InputError, match=r"missing: pixel_decoder\.level_codes"):
         load(rewritten({key: value for key, value in tensors.items() if key != "pixel_decoder.level_codes"}))
-    with pytest.raises(InputError, match="format version 3"):
-        load(rewritten(tensors, format_version=3))
+    with pytest.raises(InputError, match="format version 99"):
+        load(rewritten(tensors, format_version=99))
     with pytest.raises(InputError, match=r"go in MODEL\.SAM\.WEIGHTS"):
         load(sam_file)
     elsewhere = rewritten(tensors, settings={"MODEL.SAM.WEIGHTS": "elsewhere"})

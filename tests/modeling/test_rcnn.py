@@ -52,7 +52,7 @@ def test_label_smoothing_follows_its_equation():
     regions = Instances((96, 96), proposal_boxes=box, gt_boxes=box, gt_classes=torch.tensor([1]))
     with EventStorage():
         loss = predictor.losses((logits, torch.zeros(1, 8)), [regions])["loss_cls"]
-    assert loss.item() == pytest.approx(-np.dot([0.1, 0.8, 0.1], logits[0].log_softmax(0)))
+    assert loss.item() == pytest.approx(-np.dot([0.1, 0.8, 0.1], logits[0].log_softmax(0).numpy()))
 
 
 @pytest.mark.parametrize("head", ["ScaledRCNN", "ScaledRetinaNet"])
