@@ -3,6 +3,7 @@
 Maps are `(B, C, H, W)`.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from itertools import permutations
 
@@ -18,10 +19,10 @@ SPELLINGS = (*_SERIAL, "[CA-SA]", "[CA-NA-SA]")
 _FIRST_LOGIT = -2.0
 
 
-class Unit(nn.Module):
+class Unit(nn.Module, ABC):
+    @abstractmethod
     def branch(self, x: Tensor) -> Tensor:
         """What the unit computes beside its skip. It broadcasts to `x`."""
-        raise NotImplementedError
 
     def forward(self, x: Tensor) -> Tensor:
         return _emphasise(x, self.branch(x))
