@@ -3,5 +3,5 @@ DATASETS:
   TRAIN: [ssdd_train]
   TEST: [ssdd_val]
 SOLVER:
-  MAX_ITER: 3000
+  MAX_ITER: 2000
 OUTPUT_DIR: output/short_adapter

@@ -3,5 +3,5 @@ DATASETS:
   TRAIN: [ssdd_train]
   TEST: [ssdd_val]
 SOLVER:
-  MAX_ITER: 1200
+  MAX_ITER: 800
 OUTPUT_DIR: output/short_neck
