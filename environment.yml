@@ -14,6 +14,11 @@ dependencies:
   - numpy>=2,<3
   - rasterio>=1.4,<2
   - libgdal-jp2openjpeg # JPEG 2000
+  - shapely>=2.1,<3
+  - pyogrio>=0.10
+  - pyproj>=3.6,<4
+  - distributed # Dask, for --scheduler
+  - tqdm
   - msgspec>=0.19
   - scipy>=1.11,<2
   - safetensors>=0.4

@@ -76,6 +76,8 @@ def add_keys(cfg: CfgNode) -> None:
     cfg.INPUT.NODATA = ()  # Values that mean "no data", beside those that a file declares.
     cfg.INPUT.IMAGE_SIZE = 1024  # Resize the longer side to this; Mask2Former pads to a square. 0: use SCALE.
     cfg.INPUT.SCALE = 0.0  # Resize every image by this factor. 0: the factor that gives OBJECT_SIZE.
+    cfg.INPUT.SOURCE_SIZE = 0  # With IMAGE_SIZE: the training images' usual longer side, which sizes a scene's tiles.
+    cfg.INPUT.GROUND_RESOLUTION = ()  # A training pixel's width and height in metres. Scenes are resampled to it.
     cfg.INPUT.OBJECT_SIZE = 42  # The longer side in pixels that the median training object should get.
     cfg.INPUT.CROP_SIZE = 0  # Train on square crops around objects. 0: on whole images.
     cfg.INPUT.CELL_SIZE = 0  # Fill each crop with pieces of several images, at least this wide. 0: one piece.

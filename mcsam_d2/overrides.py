@@ -13,5 +13,5 @@ def pixel_pairs(
     if scale is not None:
         if not 0 < scale <= 16:
             raise InputError(f"The scale is {scale}. Use a factor above 0 and up to 16, such as 0.5 or 2.")
-        values |= {"INPUT.SCALE": scale, "INPUT.IMAGE_SIZE": 0}
+        values |= {"INPUT.SCALE": scale, "INPUT.IMAGE_SIZE": 0, "INPUT.GROUND_RESOLUTION": ()}
     return [text for key, value in values.items() if value is not None for text in (key, str(value))]

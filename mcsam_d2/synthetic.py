@@ -13,8 +13,15 @@ from typing import Any
 
 import cv2
 import numpy as np
+import rasterio
+import shapely
+
+from mcsam_d2.geo.place import read_place
+from mcsam_d2.geo.writing import geopackage
 
 MIN_SIZE_PX = 32
+_CELL_PX = 256
+_PLACE = {"crs": "EPSG:32631", "transform": rasterio.Affine(5, 0, 480_000, 0, -5, 6_100_000)}  # The North Sea.
 # One side of a hull: stations from stern to bow as fractions of the length, and the share of the beam at each.
 _STATIONS = np.array([-0.5, -0.42, 0.2, 0.37, 0.5])
 _BREADTHS = np.array([0.7, 1.0, 1.0, 0.7, 0.12])
@@ -129,6 +136,12 @@ def make_scene(rng: np.random.Generator, size_px: int = 256) -> tuple[np.ndarray
     land = _land(rng, size_px)
     ships = _place_ships(rng, land, 0 if rng.random() < 0.08 else int(rng.integers(1, 7)))
     power = _sea(rng, size_px)
+    _add_land_and_ships(rng, power, land, ships)
+    return _to_uint8(rng, power), ships
+
+
+def _add_land_and_ships(rng: np.random.Generator, power: np.ndarray, land: np.ndarray, ships: list[Ship]) -> None:
+    size_px = len(land)
     for ship in ships:
         power *= _wake(rng, ship, size_px)
     texture = np.exp(0.65 * _noise(rng, size_px, size_px // 3))
@@ -137,7 +150,23 @@ def make_scene(rng: np.random.Generator, size_px: int = 256) -> tuple[np.ndarray
         hull = ship.mask(size_px)
         power[hull] = rng.uniform(12, 30) * texture[hull]
         _add_scatterers(rng, power, hull)
-    return _to_uint8(rng, power), ships
+
+
+def write_geotiff(path: Path, cells: int = 7, seed: int = 0) -> Path:
+    """A wide scene with pixels of 5 m, and beside it a GeoPackage of its ships, whose path is returned."""
+    rng = np.random.default_rng(seed)
+    land, power, outlines = _land(rng, cells * _CELL_PX), _sea(rng, cells * _CELL_PX), []
+    _add_land_and_ships(rng, power, land, [])
+    for corner in _CELL_PX * np.indices((cells, cells)).reshape(2, -1).T:  # A ship costs time by its canvas's size.
+        cell = np.s_[corner[1] : corner[1] + _CELL_PX, corner[0] : corner[0] + _CELL_PX]
+        ships = _place_ships(rng, land[cell], int(rng.integers(1, 4)))
+        _add_land_and_ships(rng, power[cell], np.zeros_like(land[cell]), ships)
+        outlines += [shapely.Polygon(ship.outline_xy() + corner) for ship in ships]
+    with rasterio.open(path, "w", "GTiff", *power.shape, 1, dtype="uint8", tiled=True, **_PLACE) as file:
+        file.write(_to_uint8(rng, power), 1)
+    with geopackage(labels := path.with_suffix(".gpkg")) as write:
+        write("ships", np.array(outlines), read_place(path), {"class": np.full(len(outlines), "ship", object)})
+    return labels
 
 
 def _coco_shape(ship: Ship) -> dict[str, Any]:
@@ -177,14 +206,19 @@ def write_dataset(root: Path, name: str, images: int, size_px: int = 256, seed: 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Write generated radar-like scenes with ships, in COCO format.")
-    parser.add_argument("root", type=Path, help="folder for train.json, val.json and their images")
+    parser = argparse.ArgumentParser(
+        description="Write generated radar-like scenes with ships, as COCO images and a GeoTIFF."
+    )
+    parser.add_argument(
+        "root", type=Path, help="folder for train.json, val.json, their images, scene.tif and scene.gpkg"
+    )
     root = parser.parse_args().root
-    for seed, (name, images) in enumerate({"train": 200, "val": 16}.items()):
-        try:
+    try:
+        for seed, (name, images) in enumerate({"train": 200, "val": 16}.items()):
             print(f"Wrote {images} images: {write_dataset(root, name, images, seed=seed)}")
-        except OSError as error:
-            raise SystemExit(f"Cannot write to {root}: {error.strerror}. Name a folder that is writable.") from None
+        print(f"Wrote a scene: {write_geotiff(root / 'scene.tif', seed=4)}")
+    except OSError as error:
+        raise SystemExit(f"Cannot write to {root}: {error.strerror}. Name a folder that is writable.") from None
 
 
 if __name__ == "__main__":

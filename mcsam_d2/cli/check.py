@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mcsam_d2.cli.common import add_json_argument, reporting
-from mcsam_d2.cli.options import add_pixel_arguments
+from mcsam_d2.cli.options import add_division_arguments, add_pixel_arguments, data_of, val_images_of, val_of
 from mcsam_d2.errors import InputError
 from mcsam_d2.imagery.settings import PixelSettings
 
@@ -19,10 +19,10 @@ logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", nargs="+", metavar="DATA", help="a registered name, a COCO JSON file or a folder")
-    parser.add_argument("--images", default="", metavar="DIR", help="the images, where they are not beside the labels")
-    parser.add_argument("--val", metavar="DATA", help="validation data; DATA is then the training data")
-    parser.add_argument("--val-images", metavar="DIR", help="its images; default: as --images")
+    parser.add_argument(
+        "data", nargs="+", metavar="DATA", help="a registered name, a COCO JSON file, a folder or a raster"
+    )
+    add_division_arguments(parser, val_help="validation data; DATA is then the training data")
     parser.add_argument("--sheet", type=Path, metavar="FILE.png", help="draw some of the images with their labels")
     add_pixel_arguments(parser, "As training will.", scale=False)
     add_json_argument(parser)
@@ -58,11 +58,13 @@ def run(args: argparse.Namespace) -> None:
 def _load(args: argparse.Namespace) -> tuple[list["Dataset"], list["Dataset"]]:
     """The data sets that are known to be for training, and the others."""
     from mcsam_d2.data.catalog import load_dataset, load_splits
+    from mcsam_d2.data.division import apart_from
 
-    if args.val:
-        train_sets = [load_dataset(name, args.images) for name in dict.fromkeys(args.data)]
-        return train_sets, [load_dataset(args.val, args.images if args.val_images is None else args.val_images)]
-    splits = [item for name in dict.fromkeys(args.data) for item in load_splits(name, args.images).items()]
+    names = [data_of(args, data) for data in dict.fromkeys(args.data)]
+    if val := val_of(args, args.data[0]):
+        val_sets = [load_dataset(val, val_images_of(args))]
+        return [apart_from(load_dataset(name, args.images), val_sets) for name in names], val_sets
+    splits = [item for name in names for item in load_splits(name, args.images).items()]
     return [d for split, d in splits if split == "train"], [d for split, d in splits if split != "train"]
 
 

@@ -1,20 +1,11 @@
 """`demo.py`: draw what a trained model finds in images."""
 
 import argparse
-import logging
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from mcsam_d2.cli.common import command
-from mcsam_d2.inference.batch import predict_files, write_pictures
-from mcsam_d2.inference.paths import check_outputs, find_images, picture_paths
 from mcsam_d2.inference.threshold import check_threshold
-
-if TYPE_CHECKING:
-    from mcsam_d2.inference.predictor import Predictor
-
-logger = logging.getLogger(__name__)
+from mcsam_d2.scenes.run import Prediction
 
 
 def main() -> None:
@@ -32,14 +23,8 @@ def main() -> None:
 
 def _draw_all(args: argparse.Namespace) -> None:
     check_threshold(args.confidence_threshold, "--confidence-threshold")
-    images = find_images(args.input)
-    pictures = picture_paths(images, args.output)
-    check_outputs(pictures.values(), images, overwrite=True)
-    predict_files(images, partial(_load, args), partial(write_pictures, pictures))
-    logger.info("The pictures are in %s", args.output)
+    prediction = Prediction(args.input, f"{args.output}/", overwrite=True)
 
-
-def _load(args: argparse.Namespace) -> "Predictor":
     # Imported late, so that a wrong path is reported at once.
     from mcsam_d2.engine.run import restore_model
     from mcsam_d2.engine.settings import load_config
@@ -47,4 +32,4 @@ def _load(args: argparse.Namespace) -> "Predictor":
 
     pairs = ["TEST.SCORE_THRESHOLD", str(args.confidence_threshold), *args.opts]
     cfg, stored = load_config(args.config_file, pairs, trained=True)
-    return Predictor(restore_model(cfg, stored), cfg, cfg.TEST.SCORE_THRESHOLD)
+    prediction.run(Predictor(restore_model(cfg, stored), cfg, cfg.TEST.SCORE_THRESHOLD))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mcsam_d2.cli.common import add_json_argument, reporting
+from mcsam_d2.cli.options import add_survey_arguments, data_of
 from mcsam_d2.errors import InputError
 from mcsam_d2.imagery.settings import PixelSettings
 
@@ -20,14 +21,16 @@ logger = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s DATA (--model MODEL | --predictions RESULTS.json) [options] [KEY VALUE ...]"
-    parser.add_argument("data", metavar="DATA", help="a registered name, a COCO JSON file, or a data set's folder")
+    parser.add_argument("data", metavar="DATA", help="a registered name, a COCO JSON file, a folder or a raster")
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--model", help="a .safetensors file, a checkpoint or a training folder")
-    source.add_argument("--predictions", type=_path, metavar="RESULTS.json", help="detections as COCO results")
+    source.add_argument(
+        "--predictions", type=_path, metavar="RESULTS.json", help="COCO results; for a raster, polygons"
+    )
     parser.add_argument("--images", default="", metavar="DIR", help="where they are not found beside the labels")
     parser.add_argument("--output", type=_path, metavar="DIR", help="gets the scores, a plot and pictures of mistakes")
     add_json_argument(parser)
-    parser.add_argument("--protocol", choices=("coco", "isaid", "cityscapes"), help="default: the data set's")
+    parser.add_argument("--protocol", choices=("coco", "isaid", "cityscapes", "scene"), help="default: the data set's")
     parser.add_argument(
         "--max-detections", type=int, default=0, metavar="N", help="of a class in an image; default: the protocol's"
     )
@@ -35,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--threshold", type=float, metavar="T", help="the score for precision, recall and mistakes; default: best F1"
     )
     parser.add_argument("--pictures", type=int, default=12, metavar="N", help="of the worst images; default: 12")
+    add_survey_arguments(parser, val=False)
     # With nargs="*", argparse before Python 3.12.7 would refuse pairs that follow a flag.
     pairs = parser.add_argument(
         "pairs", nargs="+", default=[], metavar="KEY VALUE", help="optional settings, such as MODEL.SAM.WEIGHTS FILE"
@@ -49,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
         from mcsam_d2.evaluation.report import check_folder, write_report
         from mcsam_d2.evaluation.summary import summary
 
-        dataset = load_dataset(args.data, args.images, need_images=not args.predictions)
+        dataset = load_dataset(data_of(args, args.data), args.images, need_images=not args.predictions)
         if args.output:
             check_folder(args.output, dataset, args.predictions)
         scores, settings = (_score_file if args.predictions else _score_model)(args, dataset)
@@ -83,9 +87,12 @@ def _check_flags(args: argparse.Namespace) -> None:
 def _score_file(args: argparse.Namespace, dataset: "Dataset") -> tuple["Scores", PixelSettings]:
     from mcsam_d2.evaluation.protocols import protocol_for
     from mcsam_d2.evaluation.results import read_results
+    from mcsam_d2.evaluation.scenes import score_polygons
     from mcsam_d2.evaluation.scoring import score
 
     protocol = protocol_for(dataset, args.protocol or "auto", args.max_detections)
+    if dataset.survey:
+        return score_polygons(str(args.predictions), dataset, protocol), PixelSettings()
     return score(dataset, read_results(args.predictions, dataset), protocol), PixelSettings()
 
 
@@ -96,6 +103,7 @@ def _score_model(args: argparse.Namespace, dataset: "Dataset") -> tuple["Scores"
     cfg, model = restore(args.model, args.pairs)
     cfg.TEST.PROTOCOL = args.protocol or cfg.TEST.PROTOCOL
     cfg.TEST.DETECTIONS_PER_IMAGE = args.max_detections or cfg.TEST.DETECTIONS_PER_IMAGE
+    dataset = dataset.named_as(cfg.MODEL.CLASS_NAMES)
     check_scoring(dataset, cfg)
     scores = score_model(model, dataset, cfg, args.output)
     assert scores is not None  # There is one process.

@@ -12,6 +12,7 @@ from mcsam_d2.cli import check, evaluate, predict, prune, sweep, train
 from mcsam_d2.cli.common import command
 
 _COMMANDS = {"check": check, "train": train, "evaluate": evaluate, "predict": predict, "sweep": sweep, "prune": prune}
+_TO_CONTINUE = {"train": "Add --resume to continue.", "predict": "The same command continues."}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -25,5 +26,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
         try:
             _COMMANDS[args.command].run(args)
         except KeyboardInterrupt:
-            print("Stopped." + " Add --resume to continue." * (args.command == "train"), file=sys.stderr)
+            print(f"Stopped. {_TO_CONTINUE.get(args.command, '')}".strip(), file=sys.stderr)
             sys.exit(130)  # As a shell reports Ctrl-C.

@@ -1,29 +1,19 @@
-"""`mcsam predict`: find the objects in images, as COCO results or pictures."""
+"""`mcsam predict`: find the objects in images and scenes of any size, as polygons, COCO results or pictures."""
 
 import argparse
-import logging
-from collections.abc import Callable
+import os
+from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING
 
-from mcsam_d2 import models
+from mcsam_d2 import load, models
 from mcsam_d2.cli.options import add_opts_argument, add_pixel_arguments, pixel_pairs_of, user_path
-from mcsam_d2.errors import InputError
-from mcsam_d2.inference.threshold import check_threshold
 
-if TYPE_CHECKING:
-    from mcsam_d2.inference.batch import Results
-    from mcsam_d2.inference.predictor import Predictor
-
-logger = logging.getLogger(__name__)
-
-_VECTOR_SUFFIXES = (".gpkg", ".geojson", ".shp")
+_OF_THE_PREDICTION = ("threshold", "area", "tile", "overlap", "simplify", "square", "preview", "overwrite")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s INPUT... --model MODEL --output PATH [options]"
-    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="images, folders or quoted globs")
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="images, VRT mosaics, folders or quoted globs")
     parser.add_argument(
         "--model", required=True, help=f"{', '.join(models.NAMES)}, a .safetensors file or a training folder"
     )
@@ -31,53 +21,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--output",
         required=True,
         metavar="PATH",
-        help="FILE.json for COCO results, FILE.png for a picture of one image, or a folder for a picture of each",
+        help="FILE.gpkg or FILE.geojson for polygons, FILE.json for COCO results, FILE.png for a picture of one image, "
+        "or a folder for a picture of each. A killed run continues when it is repeated",
     )
     parser.add_argument("--threshold", type=float, metavar="T", help="the least score; default: the model's own")
+    parser.add_argument("--area", metavar="VECTOR", help="search only these polygons, such as a sea mask")
     parser.add_argument("--overwrite", action="store_true", help="replace an output that exists")
+    parser.add_argument(
+        "--preview", action=argparse.BooleanOptionalAction, help="a picture beside the output; default: for polygons"
+    )
     add_opts_argument(parser)
+    polygons = parser.add_argument_group("polygons", "By default, they follow the pixels' edges.")
+    polygons.add_argument("--simplify", type=float, default=0.0, metavar="PX", help="move outlines by up to this")
+    polygons.add_argument("--square", action="store_true", help="straight walls and right angles, for buildings")
+    tiles = parser.add_argument_group("tiles", "In the scene's pixels. The defaults suit the model.")
+    tiles.add_argument("--tile", type=int, metavar="PX", help="the longest side; a smaller one takes less memory")
+    tiles.add_argument("--overlap", type=int, metavar="PX", help="of neighbouring tiles")
+    tiles.add_argument("--scheduler", metavar="ADDRESS", help="spread them over this Dask cluster")
     add_pixel_arguments(parser, "By default, as the model was trained.")
 
 
 def run(args: argparse.Namespace) -> None:
-    from mcsam_d2.inference.batch import predict_files
-    from mcsam_d2.inference.paths import find_images
+    from mcsam_d2.scenes.run import Prediction
+    from mcsam_d2.scenes.workers import cluster, gpus
 
-    check_threshold(args.threshold or 0, "--threshold")
     pairs = [*pixel_pairs_of(args), *args.opts]
-    images = find_images(args.inputs)
-    write = _writer(args.output, images, args.overwrite)
+    prediction = Prediction(args.inputs, args.output, **{name: vars(args)[name] for name in _OF_THE_PREDICTION})
+    model = args.model if args.model in models.NAMES else str(user_path(args.model).absolute())
+    load_there = partial(load, model, settings=dict(zip(pairs[::2], pairs[1::2], strict=False)))
+    with ExitStack() as stack:
+        workers = stack.enter_context(cluster(args.scheduler, load_there)) if args.scheduler else None
 
-    def load() -> "Predictor":
         from mcsam_d2.engine.restore import restore_predictor
 
         predictor = restore_predictor(args.model, pairs)
-        if args.threshold is not None:
-            predictor.threshold = args.threshold
-        scale = f", at a scale of {predictor.scale:g}" if predictor.scale else ""
-        logger.info("Looking for objects that score %g or more%s", predictor.threshold, scale)
-        return predictor
-
-    predict_files(images, load, write)
-    logger.info("The results are in %s", args.output)
+        if not workers and predictor.device == "cuda" and (names := _gpu_names())[1:]:
+            workers = stack.enter_context(gpus(names, load_there))
+        prediction.run(predictor, workers)
 
 
-def _writer(text: str, images: list[Path], overwrite: bool) -> Callable[["Results"], None]:
-    """Checks the output, and writes nothing yet."""
-    from mcsam_d2.inference.batch import write_coco_results, write_pictures
-    from mcsam_d2.inference.paths import check_outputs, distinct_names, picture_paths
+def _gpu_names() -> list[str]:
+    import torch
 
-    output = user_path(text)
-    suffix = "" if text.endswith("/") or output.is_dir() else output.suffix.lower()
-    if suffix == ".json":
-        check_outputs([output], images, overwrite)
-        return partial(write_coco_results, output, distinct_names(images, [image.name for image in images]))
-    if suffix in _VECTOR_SUFFIXES:
-        raise InputError(f"Cannot write {output}: vector formats are not supported. Use .json, .png or a folder.")
-    if suffix not in ("", ".png"):
-        raise InputError(f"Cannot write {output}: {suffix} is no output format. Use .json, .png, or a folder/.")
-    if suffix and images[1:]:
-        raise InputError(f"{output} can show one image, and there are {len(images)}. Name a folder for --output.")
-    pictures = {images[0]: output} if suffix else picture_paths(images, output)
-    check_outputs(pictures.values(), images, overwrite)
-    return partial(write_pictures, pictures)
+    count = torch.cuda.device_count()
+    return os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from mcsam_d2.cli.common import add_json_argument, reporting
-from mcsam_d2.cli.options import add_division_arguments, add_opts_argument, user_path, val_images_of
+from mcsam_d2.cli.options import add_division_arguments, add_opts_argument, data_of, user_path, val_images_of, val_of
 from mcsam_d2.errors import InputError, some
 
 _HEADINGS = {
@@ -47,7 +47,13 @@ def run(args: argparse.Namespace) -> None:
                 f"{args.model} has no routers: it is pruned already, or was trained with neither "
                 "MODEL.SBFPN.ATTENTION experts nor MODEL.SBFPN.LINK_GATES."
             )
-        data = divide_data(args.data, args.images, args.val, val_images_of(args), PixelSettings.from_config(cfg))
+        data = divide_data(
+            data_of(args, args.data),
+            args.images,
+            val_of(args, args.data),
+            val_images_of(args),
+            PixelSettings.from_config(cfg),
+        )
         check_scoring(data.val, cfg)
         args.output.parent.mkdir(parents=True, exist_ok=True)
         use = mean_gates(model, cfg, data.train)

@@ -2,16 +2,27 @@
 
 import argparse
 import logging
+from pathlib import Path
 
 from mcsam_d2 import models
 from mcsam_d2.cli.common import log_to
-from mcsam_d2.cli.options import add_division_arguments, add_pixel_arguments, pixel_pairs_of, user_path, val_images_of
+from mcsam_d2.cli.options import (
+    add_division_arguments,
+    add_pixel_arguments,
+    data_of,
+    pixel_pairs_of,
+    user_path,
+    val_images_of,
+    val_of,
+)
 from mcsam_d2.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s DATA --output DIR [options] [KEY VALUE ...]"
-    parser.add_argument("data", metavar="DATA", help="a data set's folder, a COCO JSON file or a registered name")
+    parser.add_argument(
+        "data", metavar="DATA", help="a data set's folder, a COCO JSON file, a registered name or a raster"
+    )
     parser.add_argument("--output", required=True, type=user_path, metavar="DIR", help="gets the model and its report")
     add_division_arguments(parser)
     parser.add_argument(
@@ -31,12 +42,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    pairs = _pairs(args)
+    pairs, data, val = _pairs(args), data_of(args, args.data), val_of(args, args.data)
 
-    from mcsam_d2.data.holdout_file import HELD_OUT_FILE, save_held_out
+    from mcsam_d2.data.holdout_file import save_held_out
+    from mcsam_d2.data.surveys.ground import save_ground
     from mcsam_d2.engine.briefing import choices_text, outcome_text
     from mcsam_d2.engine.examples import draw_examples
-    from mcsam_d2.engine.plan import Request, plan_training
+    from mcsam_d2.engine.plan import TAUGHT_FILE, Request, plan_training
     from mcsam_d2.engine.run import LOG_NAME, save_config
     from mcsam_d2.engine.trainer import train
     from mcsam_d2.engine.validate import suggested_threshold
@@ -44,12 +56,14 @@ def run(args: argparse.Namespace) -> None:
     from mcsam_d2.inference.threshold import or_default
 
     folder, val_images = args.output, val_images_of(args)
-    request = Request(args.data, folder, args.images, args.val, val_images, args.config, args.start, args.resume, pairs)
+    request = Request(data, folder, args.images, val, val_images, args.config, args.start, args.resume, pairs)
     prepared = plan_training(request)
     folder.mkdir(parents=True, exist_ok=True)
     log_to(logging.FileHandler(folder / LOG_NAME, encoding="utf-8"))
-    if prepared.cfg.DATASETS.HELD_OUT:
-        save_held_out(prepared.test_sets[0], folder / HELD_OUT_FILE)
+    if prepared.cfg.DATASETS.HELD_OUT and not prepared.resumed:
+        save_held_out(prepared.test_sets[0], Path(prepared.cfg.DATASETS.HELD_OUT))
+    if survey := prepared.train_sets[0].survey:
+        save_ground(survey, folder / TAUGHT_FILE)
     save_config(prepared.cfg)
     print(choices_text(prepared), flush=True)
     for scores in train(prepared)[:1]:

@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -12,6 +12,9 @@ from typing import Any
 
 from pycocotools import mask as coco_mask
 
+from mcsam_d2.data.surveys.source import Source
+from mcsam_d2.data.surveys.survey import ANY_CLASS, Survey, read_survey
+from mcsam_d2.data.surveys.windows import records_of
 from mcsam_d2.errors import InputError, Problem, some
 from mcsam_d2.labels.coco import read_coco
 from mcsam_d2.labels.layouts import LABEL_SUFFIXES, find_splits
@@ -23,10 +26,12 @@ from mcsam_d2.labels.splits import WHOLE, Readers, split_named
 
 @dataclass
 class Dataset:
-    """Detectron2 records, whose boxes are x, y, width, height, with two optional keys of ours.
+    """Detectron2 records, whose boxes are x, y, width, height, with optional keys of ours.
 
     "window" is x, y, width, height in the file's pixels: the record's size and annotations are in that frame.
     "instance_file" is Cityscapes' `*_instanceIds.png`, which holds the void regions.
+    A survey's windows have "neighbours": what they show of other windows' objects, as annotations. They may have
+    shapely polygons in their own frame: "unlabelled" ground is not background, and "hidden" ground is read as black.
     Annotations have no "area": see `mask_area`. Crowd regions have "iscrowd": 1 and their class.
     """
 
@@ -35,7 +40,23 @@ class Dataset:
     class_names: list[str]
     class_ids: list[Any]
     problems: list[Problem] = field(default_factory=list)
-    protocol: str = "coco"  # Or "isaid" or "cityscapes".
+    protocol: str = "coco"  # Or "isaid", "cityscapes" or "scene".
+    survey: Survey | None = None  # If the records are its windows.
+
+    @classmethod
+    def of(cls, survey: Survey, name: str = "") -> "Dataset":
+        names, problems = survey.class_names, list(survey.problems)
+        ids = list(range(1, len(names) + 1))
+        return cls(name or survey.source.name, records_of(survey), names, ids, problems, "scene", survey)
+
+    @property
+    def images(self) -> int:
+        return 1 if self.survey else len(self.records)
+
+    def named_as(self, class_names: Sequence[str]) -> "Dataset":
+        """Polygons that name no class are of the only one that a model finds."""
+        unnamed = self.survey and self.class_names == [ANY_CLASS] and len(class_names) == 1
+        return replace(self, class_names=list(class_names)) if unnamed else self
 
 
 def register_coco(name: str, file: Path, images: Path | None = None) -> None:
@@ -50,10 +71,12 @@ def registered_names() -> list[str]:
 
 
 def load_dataset(name: str, images: str = "", *, need_images: bool = True) -> Dataset:
-    """A registered name, a label file or a folder. Of several splits, one must be named, as in FOLDER:val.
+    """A registered name, a label file, a folder or a survey's name. Of several splits, name one, as in FOLDER:val.
 
     Without `need_images`, a COCO file that gives its images' sizes loads even if they are absent.
     """
+    if source := Source.named(name):
+        return Dataset.of(read_survey(source))
     readers = _readers(name, images)
     if len(readers) > 1:
         raise InputError(
@@ -65,6 +88,8 @@ def load_dataset(name: str, images: str = "", *, need_images: bool = True) -> Da
 
 def load_splits(name: str, images: str = "") -> dict[str, Dataset]:
     """Every split, by its name: "train", "val", "test", a label file's, or "all" where the data names none."""
+    if Source.named(name):
+        return {WHOLE: load_dataset(name)}
     readers = _readers(name, images)
     return {
         split: _dataset(f"{name}:{split}" if len(readers) > 1 else name, read_labels(read))
@@ -74,7 +99,7 @@ def load_splits(name: str, images: str = "") -> dict[str, Dataset]:
 
 def split_names(name: str, images: str = "") -> list[str]:
     """The keys of `load_splits`, without reading any labels."""
-    return list(_readers(name, images))
+    return [WHOLE] if Source.named(name) else list(_readers(name, images))
 
 
 def _dataset(name: str, labels: Labels) -> Dataset:

@@ -21,14 +21,15 @@ def take_census(datasets: Sequence[Dataset]) -> dict[str, Any]:
         counts = Counter(a["category_id"] for record in dataset.records for a in objects(record))
         for index in sorted(counts):
             classes[dataset.class_names[index]] += counts[index]
-        splits[dataset.name] = {"images": len(dataset.records), "instances": counts.total()}
+        splits[dataset.name] = {"images": dataset.images, "instances": counts.total()}
     records = [record for dataset in datasets for record in dataset.records]
     areas = np.array([mask_area(a, record) for record in records for a in objects(record)], np.int64)
     sides = np.array([max(box_xywh(a)[2:]) for record in records for a in objects(record)])
-    per_image = [len(objects(record)) for record in records]
+    images = [image for d in datasets for image in ([d.records] if d.survey else ([record] for record in d.records))]
+    per_image = [sum(len(objects(record)) for record in image) for image in images]
     bands = np.histogram(areas, [*_SIZE_BANDS.values(), np.inf])[0]
     return {
-        "images": len(records),
+        "images": len(images),
         "instances": len(areas),
         "mask_pixels": int(areas.sum()),
         "classes": dict(classes),
@@ -36,7 +37,7 @@ def take_census(datasets: Sequence[Dataset]) -> dict[str, Any]:
         "images_without_objects": per_image.count(0),
         "crowd_regions": sum(len(record.get("annotations", [])) for record in records) - len(areas),
         "most_instances": max(per_image, default=0),
-        "most_instances_file": str(records[int(np.argmax(per_image))]["file_name"]) if len(areas) else None,
+        "most_instances_file": str(images[int(np.argmax(per_image))][0]["file_name"]) if len(areas) else None,
         "sizes": dict(zip(_SIZE_BANDS, bands.tolist(), strict=True)),
         "area_px": _spread(areas),
         "longer_side_px": _spread(sides),

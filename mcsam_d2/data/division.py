@@ -2,12 +2,15 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from mcsam_d2.data.catalog import Dataset, classes_with_objects, load_dataset, registered_names, split_names
 from mcsam_d2.data.holdout import choose_held_out
-from mcsam_d2.data.holdout_file import divide
+from mcsam_d2.data.holdout_file import HELD_OUT, divide
+from mcsam_d2.data.surveys.ground import hold_out, kept_off
+from mcsam_d2.data.surveys.source import Source
 from mcsam_d2.errors import InputError
 from mcsam_d2.imagery.settings import PixelSettings
 
@@ -27,7 +30,13 @@ def divide_data(data: str, images: str, val: str | None, val_images: str, settin
     if not classes_with_objects([train]):
         raise InputError(f"{data} holds no objects to train on. Label some, with masks.")
     if val:
-        return Division(train, load_dataset(split_name(val, val_images, "val"), val_images))
+        given = load_dataset(split_name(val, val_images, "val"), val_images)
+        return Division(apart_from(train, [given]), given)
+    if train.survey:
+        if not (ground := hold_out(train.survey)):
+            return Division(train, train)
+        held_out = Dataset.of(ground, HELD_OUT)
+        return Division(apart_from(train, [held_out]), held_out, held_out=True)
     own = _own_val(data, images, val_images)
     # A data.yaml often names the training images again, only because it must name some.
     if own and classes_with_objects([own]) and not _files(own) <= _files(train):
@@ -35,6 +44,20 @@ def divide_data(data: str, images: str, val: str | None, val_images: str, settin
     if records := choose_held_out(train, settings):
         return Division(*divide(train, records), held_out=True)
     return Division(train, train)
+
+
+def apart_from(train: Dataset, test_sets: Sequence[Dataset]) -> Dataset:
+    """A survey without the ground on which other surveys are scored. Any other data set stays as it is."""
+    survey = train.survey
+    for test in test_sets:
+        if survey and test.survey and test.name != train.name:
+            survey = kept_off(survey, test.survey)
+            if not len(survey.objects):
+                raise InputError(
+                    f"The validation ground on {test.survey.path} covers every training object. "
+                    "Give it a --val-area of its own, or leave out --val."
+                )
+    return train if survey is None or survey is train.survey else Dataset.of(survey, train.name)
 
 
 def split_name(data: str, images: str, split: str) -> str:
@@ -46,6 +69,8 @@ def split_name(data: str, images: str, split: str) -> str:
 def absolute_name(name: str) -> str:
     if not name or name in registered_names():
         return name
+    if source := Source.named(name):
+        return source.name
     return os.path.abspath(os.path.expanduser(name))  # noqa: PTH100, PTH111
 
 

@@ -1,4 +1,7 @@
-"""A run's held-out part as a COCO file, which `mcsam evaluate` takes as DATA and a resumed run leaves out again."""
+"""A run's held-out part, which `mcsam evaluate` takes and a resumed run leaves out again.
+
+It is a COCO file, or for a survey a GeoPackage of the ground.
+"""
 
 import json
 from dataclasses import replace
@@ -6,11 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from mcsam_d2.data.catalog import Dataset, box_xywh, mask_area
+from mcsam_d2.data.surveys.ground import save_ground
+from mcsam_d2.data.surveys.survey import read_survey
 from mcsam_d2.errors import InputError, some
 from mcsam_d2.files import replacing
 
 HELD_OUT = "held_out"
-HELD_OUT_FILE = f"{HELD_OUT}.json"
+
+
+def held_out_file(dataset: Dataset) -> str:
+    return f"{HELD_OUT}.gpkg" if dataset.survey else f"{HELD_OUT}.json"
 
 
 def divide(dataset: Dataset, held_out: list[dict]) -> tuple[Dataset, Dataset]:
@@ -23,6 +31,10 @@ def divide(dataset: Dataset, held_out: list[dict]) -> tuple[Dataset, Dataset]:
 
 
 def divide_as_saved(dataset: Dataset, file: Path) -> tuple[Dataset, Dataset]:
+    """A survey's training part is still to be kept off the other's ground."""
+    if dataset.survey:
+        survey = read_survey(replace(dataset.survey.source, area=str(file)))
+        return dataset, Dataset.of(replace(survey, problems=()), HELD_OUT)
     try:
         images = json.loads(file.read_bytes())["images"]
         held_out = [{"file_name": image["file_name"], "image_id": image["id"]} for image in images]
@@ -40,6 +52,8 @@ def divide_as_saved(dataset: Dataset, file: Path) -> tuple[Dataset, Dataset]:
 
 
 def save_held_out(dataset: Dataset, file: Path) -> None:
+    if dataset.survey:
+        return save_ground(dataset.survey, file)
     images, annotations = [], list[dict[str, Any]]()
     for record in dataset.records:
         place = {key: record[key] for key in ("height", "width", "window") if key in record}

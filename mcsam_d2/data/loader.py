@@ -18,15 +18,15 @@ _SCALES = (0.125, 4.0)
 def training_records(datasets: list[Dataset], class_names: list[str]) -> list[dict]:
     """All records, with their classes numbered as the model's. Images without objects stay."""
     index_of = {name: index for index, name in enumerate(class_names)}
+
+    def renumbered(annotations: list[dict], names: list[str]) -> list[dict]:
+        # Only a crowd region can be of a class that the model lacks, and its class is never read.
+        return [
+            {**annotation, "category_id": index_of.get(names[annotation["category_id"]])} for annotation in annotations
+        ]
+
     return [
-        {
-            **record,
-            "annotations": [
-                # Only a crowd region can be of a class that the model lacks, and its class is never read.
-                {**annotation, "category_id": index_of.get(dataset.class_names[annotation["category_id"]])}
-                for annotation in record.get("annotations", [])
-            ],
-        }
+        record | {key: renumbered(record.get(key, []), dataset.class_names) for key in ("annotations", "neighbours")}
         for dataset in datasets
         for record in dataset.records
     ]

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from mcsam_d2.imagery.read import read_record
+from mcsam_d2.imagery.read import covered, read_record
 from mcsam_d2.imagery.settings import DEFAULT, PixelSettings
 from mcsam_d2.imagery.sizing import resize
 from mcsam_d2.labels.shapes import to_patch
 from mcsam_d2.modeling.masks import trim
 
 IGNORED = -1  # In place of a class: neither an object nor background.
+UNLABELLED = -2  # The same, for ground of any shape, which its box would not describe.
 _LEAST_VISIBLE = 0.4  # The share of an object that a piece must show for it to count.
+_GRID_PX = 4
 
 
 @dataclass
@@ -32,12 +34,19 @@ class Piece:
     patches: list[Patch]
 
     @classmethod
-    def read(cls, record: dict, settings: PixelSettings = DEFAULT) -> "Piece":
-        patches = []
-        for annotation in record["annotations"]:
+    def read(cls, record: dict, settings: PixelSettings = DEFAULT, can_ignore: bool = True) -> "Piece":
+        """For a model that cannot ignore a region, unlabelled ground is black."""
+        pixels, size_hw, patches = read_record(record, settings), (record["height"], record["width"]), []
+        for annotation in record["annotations"] + record.get("neighbours", []):
             kind = IGNORED if annotation.get("iscrowd") else annotation["category_id"]
-            patches.append(Patch(kind, *to_patch(annotation["segmentation"], record["height"], record["width"])))
-        return cls(read_record(record, settings), patches)
+            patches.append(Patch(kind, *to_patch(annotation["segmentation"], *size_hw)))
+        if "unlabelled" in record:
+            mask = covered(record["unlabelled"], *size_hw)
+            if can_ignore:
+                patches.append(Patch(UNLABELLED, *trim(mask * np.uint8(255), 0, 0)))
+            else:
+                pixels[mask] = 0
+        return cls(pixels, patches)
 
     def cut(self, window: tuple[int, int, int, int], size_hw: tuple[int, int], angle: float = 0) -> "Piece":
         """The window, resized, after the image has turned by `angle` radians round the window's centre.
@@ -69,7 +78,7 @@ class Piece:
             # An object that fills half of the window counts, however large the rest of it is.
             enough = min(_LEAST_VISIBLE * np.count_nonzero(patch.mask) * scale.prod(), size.prod() / 2)
             if mask.any():
-                kind = patch.kind if mask.sum() / 255 >= enough else IGNORED
+                kind = patch.kind if patch.kind == UNLABELLED or mask.sum() / 255 >= enough else IGNORED
                 patches.append(Patch(kind, *trim(mask, *lows[index].tolist())))
         if not angle:  # The resizing that prediction uses.
             return Piece(resize(self.pixels[y0:y1, x0:x1], size_hw), patches)
@@ -103,6 +112,23 @@ class Piece:
         first, second = self.pixels[:height, :width], other.pixels[:height, :width]
         pixels[:height, :width] = cv2.addWeighted(first, share, second, 1 - share, 0)
         return Piece(pixels, self.patches + other.patches)
+
+    def unlabelled_boxes(self) -> list[tuple[float, float, float, float]]:
+        """Boxes that together hold every square of a coarse grid that the unlabelled ground touches."""
+        grounds = [patch for patch in self.patches if patch.kind == UNLABELLED]
+        if not grounds:
+            return []
+        rows, columns = (-(-side // _GRID_PX) for side in self.pixels.shape[:2])
+        mask = np.zeros((rows * _GRID_PX, columns * _GRID_PX), np.uint8)
+        for patch in grounds:
+            mask[patch.y : patch.y + patch.mask.shape[0], patch.x : patch.x + patch.mask.shape[1]] |= patch.mask
+        squares = mask.reshape(rows, _GRID_PX, columns, _GRID_PX).any(1).any(2)
+        boxes, tops = [], dict[tuple[int, ...], int]()  # The row in which each run began.
+        for y, row in enumerate([*squares, np.zeros(columns, bool)]):
+            runs = set(map(tuple, np.flatnonzero(np.diff(row, prepend=False, append=False)).reshape(-1, 2).tolist()))
+            boxes += [(run[0], tops.pop(run), run[1], y) for run in sorted(tops.keys() - runs)]
+            tops |= dict.fromkeys(runs - tops.keys(), y)
+        return (np.reshape(boxes, (-1, 4)) * _GRID_PX + (-0.5, -0.5, 0.5, 0.5)).tolist()  # With their edges.
 
     def paste(self, piece: "Piece", x: int, y: int) -> None:
         self.pixels[y : y + piece.pixels.shape[0], x : x + piece.pixels.shape[1]] = piece.pixels

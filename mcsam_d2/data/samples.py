@@ -1,5 +1,6 @@
 """Training samples. Each is a function of the seed and its number alone, so a resumed run sees the same data."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
@@ -10,9 +11,10 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.structures import Boxes, Instances
 
+from mcsam_d2.config import object_limit
 from mcsam_d2.data.catalog import box_xywh, objects
 from mcsam_d2.data.light import draw_light
-from mcsam_d2.data.pieces import IGNORED, Piece, rotation
+from mcsam_d2.data.pieces import IGNORED, UNLABELLED, Piece, rotation
 from mcsam_d2.imagery.settings import PixelSettings
 from mcsam_d2.imagery.sizing import Sizing
 from mcsam_d2.modeling.masks import BoxedMasks, trim
@@ -31,6 +33,7 @@ class WholeImages(torch.utils.data.Dataset):
         self.records, self.options, self.seed = records, cfg.INPUT, cfg.SEED
         self.sizing = Sizing(cfg.INPUT.IMAGE_SIZE, cfg.INPUT.SCALE)
         self.pixel_settings = PixelSettings.from_config(cfg)
+        self.can_ignore = math.isinf(object_limit(cfg))  # Learned queries have no place in the image.
 
     def __getitem__(self, number: int) -> dict[str, Any]:
         piece, files = self._draw(number)
@@ -45,7 +48,7 @@ class WholeImages(torch.utils.data.Dataset):
         record = self.records[np.random.default_rng([self.seed, 0, epoch]).permutation(len(self.records))[place]]
         rng = np.random.default_rng([self.seed, 1, number])
         height, width = record["height"], record["width"]
-        image = Piece.read(record, self.pixel_settings)
+        image = Piece.read(record, self.pixel_settings, self.can_ignore)
         piece = image.cut((0, 0, width, height), self.sizing.working_hw(height, width))
         return self._vary(piece, image, self._draw_turn(rng), rng), [record["file_name"]]
 
@@ -136,7 +139,9 @@ class Crops(WholeImages):
         if "_cache" not in vars(self):  # Made on first use, as worker processes cannot be handed one.
             sizes = np.sort([3 * record["height"] * record["width"] for record in self.records])[::-1]
             fitting = int(sizes.cumsum().searchsorted(_CACHE_BYTES))
-            self._cache = lru_cache(fitting)(lambda i: Piece.read(self.records[i], self.pixel_settings))
+            self._cache = lru_cache(fitting)(
+                lambda i: Piece.read(self.records[i], self.pixel_settings, self.can_ignore)
+            )
         return self._cache(index)
 
 
@@ -154,15 +159,16 @@ def _around(image: Piece, subject: _Subject, size_wh: np.ndarray, rng: np.random
 
 
 def _as_input(piece: Piece, files: list[str]) -> dict[str, Any]:
-    kinds = torch.tensor([patch.kind for patch in piece.patches], dtype=torch.int64)
-    masks = BoxedMasks.from_patches((p.mask, p.x, p.y) for p in piece.patches)
-    cores = BoxedMasks.from_patches(trim(p.mask, p.x, p.y, above=int(p.mask.max()) // 2) for p in piece.patches)
+    patches = [patch for patch in piece.patches if patch.kind != UNLABELLED]
+    kinds = torch.tensor([patch.kind for patch in patches], dtype=torch.int64)
+    masks = BoxedMasks.from_patches((p.mask, p.x, p.y) for p in patches)
+    cores = BoxedMasks.from_patches(trim(p.mask, p.x, p.y, above=int(p.mask.max()) // 2) for p in patches)
     boxes, counted = cores.boxes_xyxy.float(), kinds != IGNORED
     return {
         "image": torch.from_numpy(piece.pixels.transpose(2, 0, 1).copy()),
         "instances": Instances(
             piece.pixels.shape[:2], gt_classes=kinds[counted], gt_boxes=Boxes(boxes[counted]), gt_masks=masks[counted]
         ),
-        "ignored_xyxy": boxes[~counted],
+        "ignored_xyxy": torch.cat([boxes[~counted], torch.tensor(piece.unlabelled_boxes()).view(-1, 4)]),
         "file_names": files,
     }

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 from mcsam_d2.data.catalog import Dataset, box_xywh, objects
 from mcsam_d2.errors import InputError
 from mcsam_d2.imagery.pictures import is_our_picture, save_picture
-from mcsam_d2.imagery.read import read_record
+from mcsam_d2.imagery.read import read_shown
 from mcsam_d2.imagery.settings import PixelSettings
 from mcsam_d2.imagery.sizing import resize
 from mcsam_d2.inference.draw import class_colour, label_font, paint_mask
@@ -74,9 +74,9 @@ def _cell(
     x, y = (box[:2] + (box[2:] - size) / 2).clip(0, whole - size).astype(int)
     scale = _CELL_PX / size.max()
     width, height = np.round(size * scale).clip(1).astype(int).tolist()
-    canvas = resize(read_record(record, settings)[y : y + size[1], x : x + size[0]], (height, width))
+    canvas = resize(read_shown(record, settings)[y : y + size[1], x : x + size[0]], (height, width))
     colours = {}
-    for annotation in record.get("annotations", []):
+    for annotation in record.get("annotations", []) + record.get("neighbours", []):
         patch, left, top = to_patch(annotation["segmentation"], record["height"], record["width"])
         if not patch.size:
             continue

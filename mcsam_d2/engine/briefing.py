@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 from mcsam_d2.config import has_masks, has_sam, object_limit
@@ -47,6 +48,8 @@ def choices_text(run: Run) -> str:
         "Length": length,
         "Scoring": f"{scored_px / 1e6:,.1f} megapixels at this scale, after training",
     }
+    if options.GROUND_RESOLUTION:
+        rows["Scale"] += ", on pixels of {:.3g} x {:.3g} m".format(*options.GROUND_RESOLUTION)
     if cfg.MODEL.META_ARCHITECTURE != "Mask2Former":
         del rows["Queries"]
     return _table(rows)
@@ -61,12 +64,16 @@ def outcome_text(run: Run, scores: Scores, folder: Path, pictures: Path) -> str:
         if rates["objects"] < _FEW_OBJECTS:
             advice += ". It rests on few objects: check it on new images, and set another with --threshold"
     aps = f"mask AP {scores.aps['segm']['AP']:.1f}, " * has_masks(cfg) + f"box AP {scores.aps['bbox']['AP']:.1f}"
-    again = ["mcsam", "evaluate", cfg.DATASETS.HELD_OUT or dataset.name, "--model", str(folder)]
+    data = [cfg.DATASETS.HELD_OUT or dataset.name]
+    if dataset.survey:
+        data = replace(dataset.survey.source, area=cfg.DATASETS.HELD_OUT or dataset.survey.source.area).arguments
+    again = ["mcsam", "evaluate", *data, "--model", str(folder)]
     again += ["--images", cfg.DATASETS.TEST_IMAGES] if cfg.DATASETS.TEST and cfg.DATASETS.TEST_IMAGES else []
-    again += ["--protocol", scores.protocol.name] if scores.protocol.name != "coco" else []
+    again += ["--protocol", scores.protocol.name] if scores.protocol.name not in ("coco", "scene") else []
     again += ["--max-detections", str(cfg.TEST.DETECTIONS_PER_IMAGE)] if cfg.TEST.DETECTIONS_PER_IMAGE > 0 else []
     sam = ["MODEL.SAM.WEIGHTS", cfg.MODEL.SAM.WEIGHTS] if cfg.MODEL.SAM.WEIGHTS else []
-    use = ["mcsam", "predict", "IMAGES", "--model", str(folder), "--output", "found/", *(sam and ["--opts", *sam])]
+    images, output = (str(dataset.survey.path), "found.gpkg") if dataset.survey else ("IMAGES", "found/")
+    use = ["mcsam", "predict", images, "--model", str(folder), "--output", output, *(sam and ["--opts", *sam])]
     return _table(
         {
             "Score": f"{aps}, on {_described_val(dataset, run)}",
@@ -81,6 +88,9 @@ def outcome_text(run: Run, scores: Scores, folder: Path, pictures: Path) -> str:
 
 def _described(dataset: Dataset) -> str:
     count = sum(len(objects(record)) for record in dataset.records)
+    if survey := dataset.survey:
+        inferred = "" if survey.source.area else ", inferred from the polygons"
+        return f"{survey.path.name} (objects: {count:,}; ground: {survey.ground_text()}{inferred})"
     return f"{dataset.name} (images: {len(dataset.records):,}, objects: {count:,})"
 
 

@@ -50,7 +50,8 @@ def _choose_scale_and_crop(cfg: CfgNode, data: Division, crop_may_grow: bool) ->
         scale = scale_for(data.train.records, options.OBJECT_SIZE)
         if options.CROP_SIZE:
             scale = min(scale, max(most_crop_px / large_px, _LEAST_SCALE_SHARE * scale))
-        most_pixels = max(record["height"] * record["width"] for record in data.val.records)
+        scored_whole = [] if data.val.survey else data.val.records
+        most_pixels = max((record["height"] * record["width"] for record in scored_whole), default=1)
         if (whole := math.sqrt(MOST_WORKING_PIXELS / most_pixels)) < scale:
             logger.warning(
                 "A scale of %.2f would suit the objects, but images are scored whole, and the largest allows %.2f. "
@@ -79,7 +80,7 @@ def large_side_px(records: list[dict]) -> float:
 
 
 def most_objects(records: list[dict]) -> int:
-    return max(len(objects(record)) for record in records)
+    return max(len(objects(record)) + len(record.get("neighbours", ())) for record in records)
 
 
 def _round_up(value: float, unit: int) -> int:

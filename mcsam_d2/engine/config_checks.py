@@ -36,7 +36,7 @@ def check_config(cfg: CfgNode, values: Mapping[str, Any]) -> None:
         "INPUT.FORMAT": ["RGB"],
         "INPUT.MIN_SIZE_TEST": [0],
         "INPUT.RANDOM_FLIP": ["horizontal", "vertical", "none"],
-        "TEST.PROTOCOL": ["auto", "coco", "isaid", "cityscapes"],
+        "TEST.PROTOCOL": ["auto", "coco", "isaid", "cityscapes", "scene"],
     }
     for key, allowed in choices.items():
         check_choice(key, values[key], allowed)
@@ -55,6 +55,7 @@ def check_config(cfg: CfgNode, values: Mapping[str, Any]) -> None:
         "MODEL.SAM.LORA.RANK": (1, 1024),
         "SOLVER.MINUTES": (0, 1e6),
         "INPUT.SCALE": (0, 16),
+        "INPUT.SOURCE_SIZE": (0, 10_000),
         "MODEL.SAM.DEPTH": (0, VARIANTS[cfg.MODEL.SAM.VARIANT].depth),
     }
     for key, (low, high) in ranges.items():
@@ -65,6 +66,9 @@ def check_config(cfg: CfgNode, values: Mapping[str, Any]) -> None:
             raise InputError(f"{key} is {values[key]}. Use a multiple of {unit}.")
     if [isinstance(beta, float) and 0 <= beta < 1 for beta in cfg.SOLVER.BETAS] != [True, True]:
         raise InputError(f"SOLVER.BETAS is {cfg.SOLVER.BETAS}. Use two numbers below 1, such as (0.9, 0.999).")
+    sides = cfg.INPUT.GROUND_RESOLUTION
+    if len(sides) not in (0, 2) or not all(type(side) in (int, float) and 0 < side < 1e8 for side in sides):
+        raise InputError(f"INPUT.GROUND_RESOLUTION is {sides}. Use a width and a height in metres, such as 0.3,0.3.")
     PixelSettings.from_config(cfg)
     if cfg.INPUT.IMAGE_SIZE and (cfg.INPUT.SCALE or cfg.INPUT.CROP_SIZE):
         raise InputError("INPUT.IMAGE_SIZE trains on whole images. Set it to 0 to use INPUT.SCALE or INPUT.CROP_SIZE.")

@@ -7,7 +7,7 @@ import torch
 
 from mcsam_d2.evaluation.scoring import Scores
 from mcsam_d2.imagery.pictures import save_picture
-from mcsam_d2.imagery.read import read_record
+from mcsam_d2.imagery.read import read_shown
 from mcsam_d2.imagery.settings import PixelSettings
 from mcsam_d2.inference.detections import Detections
 from mcsam_d2.labels.shapes import to_patch
@@ -32,6 +32,6 @@ def draw_examples(scores: Scores, threshold: float, settings: PixelSettings, fol
             masks=[crop > 0 for crop in masks.crops],
             class_indices=here.kinds,
             classes=tuple(zip(dataset.class_ids, dataset.class_names, strict=True)),
-            image=read_record(record, settings),
+            image=read_shown(record, settings),
         )
         save_picture(found.draw(), folder / f"{number}_{Path(record['file_name']).stem[:60]}.png")

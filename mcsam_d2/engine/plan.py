@@ -7,7 +7,7 @@ from detectron2.config import CfgNode
 
 from mcsam_d2.config import has_sam
 from mcsam_d2.data.division import absolute_name, divide_data, split_name
-from mcsam_d2.data.holdout_file import HELD_OUT_FILE
+from mcsam_d2.data.holdout_file import held_out_file
 from mcsam_d2.engine.checkpoints import checkpoint_paths
 from mcsam_d2.engine.choices import choose_for_data, choose_for_machine
 from mcsam_d2.engine.locate import find_config
@@ -17,6 +17,7 @@ from mcsam_d2.errors import InputError
 from mcsam_d2.evaluation.report import check_folder
 from mcsam_d2.imagery.settings import PixelSettings
 
+TAUGHT_FILE = "training_area.gpkg"
 _FLAG_OF = {
     "OUTPUT_DIR": "--output",
     "DATASETS.TRAIN": "DATA",
@@ -72,6 +73,10 @@ def _new(request: Request, pairs: list[str]) -> Run:
     if any(request.folder.glob("*")) and not (request.folder / LOG_NAME).exists():
         for dataset in (data.train, data.val):
             check_folder(request.folder, dataset, None)
+    ours = {(request.folder / name).resolve() for name in (TAUGHT_FILE, held_out_file(data.val))}
+    for file in (file for d in (data.train, data.val) if d.survey for file in d.survey.source.files):
+        if file.resolve() in ours:
+            raise InputError(f"The run would replace {file}. Choose another --output.")
     if config in map(find_config, ("fast", "sbfpn/fast")):
         choose_for_machine(cfg, typed)
     choose_for_data(cfg, data, typed)
@@ -81,7 +86,7 @@ def _new(request: Request, pairs: list[str]) -> Run:
     names.TRAIN, names.TRAIN_IMAGES = (data.train.name,), _folder(request.images)
     names.TEST = () if data.held_out else (data.val.name,)
     names.TEST_IMAGES = names.TRAIN_IMAGES if data.val is data.train else _folder(request.val_images)
-    names.HELD_OUT = str(request.folder.absolute() / HELD_OUT_FILE) if data.held_out else ""
+    names.HELD_OUT = str(request.folder.absolute() / held_out_file(data.val)) if data.held_out else ""
     return prepare_training(cfg, stored, resume=False, data=([data.train], [data.val]))
 
 
@@ -90,7 +95,7 @@ def _continued(request: Request, pairs: list[str]) -> Run:
     cfg, _ = load_config(str(request.folder / CONFIG_NAME), pairs)
     _check_same_data(cfg, request)
     if cfg.DATASETS.HELD_OUT:  # The folder may have moved.
-        cfg.DATASETS.HELD_OUT = str(request.folder.absolute() / HELD_OUT_FILE)
+        cfg.DATASETS.HELD_OUT = str(request.folder.absolute() / Path(cfg.DATASETS.HELD_OUT).name)
     return prepare_training(cfg, None, resume=True)
 
 

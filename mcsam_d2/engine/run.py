@@ -3,9 +3,11 @@
 import logging
 import math
 import secrets
+import statistics
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import build_model
@@ -15,6 +17,7 @@ from torch import nn
 from mcsam_d2.config import object_limit
 from mcsam_d2.data.catalog import Dataset, classes_with_objects, load_dataset
 from mcsam_d2.data.checks import check_run
+from mcsam_d2.data.division import apart_from
 from mcsam_d2.data.holdout_file import divide_as_saved
 from mcsam_d2.data.loader import scale_for, training_records
 from mcsam_d2.engine.checkpoints import checkpoint_paths, recipe
@@ -29,6 +32,7 @@ from mcsam_d2.inference.stored_settings import settings_of
 logger = logging.getLogger(__name__)
 
 CONFIG_NAME, LOG_NAME = "config.yaml", "log.txt"
+_ALIKE = 1.25  # Rasters whose pixels differ more in size give the model no ground resolution.
 Data = tuple[list[Dataset], list[Dataset]]  # The training sets and the test sets.
 
 
@@ -63,6 +67,7 @@ def prepare_training(cfg: CfgNode, stored: ModelFile | None, resume: bool, data:
     records = training_records(train_sets, cfg.MODEL.CLASS_NAMES)
     if not cfg.INPUT.IMAGE_SIZE and not cfg.INPUT.SCALE:
         cfg.INPUT.SCALE = scale_for(records, cfg.INPUT.OBJECT_SIZE)
+    _fill_sizes(cfg, train_sets, records)
     cfg.SOLVER.MAX_ITER = cfg.SOLVER.MAX_ITER or math.ceil(cfg.SOLVER.EPOCHS * len(records) / cfg.SOLVER.IMS_PER_BATCH)
     if resumed:
         cfg.SEED = resumed.training["seed"]
@@ -104,7 +109,7 @@ def _load_data(cfg: CfgNode, training: bool) -> Data:
     if divided and train_sets:
         train_sets[0], held_out = divide_as_saved(train_sets[0], Path(names.HELD_OUT))
         test_sets.insert(0, held_out)
-    return train_sets, test_sets
+    return [apart_from(dataset, test_sets) for dataset in train_sets], test_sets
 
 
 def _check_resumable(cfg: CfgNode, resumed: ModelFile) -> None:
@@ -117,6 +122,17 @@ def _check_resumable(cfg: CfgNode, resumed: ModelFile) -> None:
             f"{resumed.path} was trained with another {some(changed)}. "
             f"Resume with the settings of {resumed.path.with_name(CONFIG_NAME)}, or train in another folder."
         )
+
+
+def _fill_sizes(cfg: CfgNode, train_sets: list[Dataset], records: list[dict]) -> None:
+    """What a scene must be brought to, so that it looks like the training data."""
+    if cfg.INPUT.IMAGE_SIZE and not cfg.INPUT.SOURCE_SIZE:
+        cfg.INPUT.SOURCE_SIZE = min(statistics.median_low(max(r["height"], r["width"]) for r in records), 10_000)
+    known = [dataset.survey and dataset.survey.place.resolution_m() for dataset in train_sets]
+    if any(known):
+        sides = np.array([resolution for resolution in known if resolution])
+        alike = all(known) and (sides.max(0) <= _ALIKE * sides.min(0)).all()
+        cfg.INPUT.GROUND_RESOLUTION = tuple(float(f"{side:.6g}") for side in sides.mean(0)) if alike else ()
 
 
 def _fill_classes(cfg: CfgNode, train_sets: list[Dataset], stored: ModelFile | None) -> None:
@@ -149,8 +165,8 @@ def _prepare(
 
 
 def check_sizes(dataset: Dataset, cfg: CfgNode) -> None:
-    """Refuse an image that the model cannot take whole."""
-    for record in dataset.records:
+    """Refuse an image that the model cannot take whole. A survey is scored in tiles."""
+    for record in () if dataset.survey else dataset.records:
         Sizing(cfg.INPUT.IMAGE_SIZE, cfg.INPUT.SCALE).check(record["file_name"], record["height"], record["width"])
 
 

@@ -34,7 +34,10 @@ _REPLACED = {
 }
 _OUR_FORMS = {"GeneralizedRCNN": "ScaledRCNN", "RetinaNet": "ScaledRetinaNet"}
 # The settings of a model that describe its training data, and not its weights.
-_OF_THE_TASK = ("MODEL.CLASS_NAMES", "MODEL.CLASS_IDS", "INPUT.SCALE", "INPUT.BANDS", "INPUT.DECIBELS", "INPUT.NODATA")
+_OF_THE_TASK = (
+    *("MODEL.CLASS_NAMES", "MODEL.CLASS_IDS", "INPUT.BANDS", "INPUT.DECIBELS", "INPUT.NODATA"),
+    *("INPUT.SCALE", "INPUT.SOURCE_SIZE", "INPUT.GROUND_RESOLUTION"),
+)
 
 
 def load_config(

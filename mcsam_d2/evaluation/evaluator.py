@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 from detectron2.config import CfgNode
-from detectron2.evaluation import DatasetEvaluator, inference_on_dataset
+from detectron2.evaluation import DatasetEvaluator, inference_context, inference_on_dataset
 from detectron2.structures import Instances
 from detectron2.utils import comm
 from torch import nn
@@ -20,11 +20,13 @@ from mcsam_d2.errors import some
 from mcsam_d2.evaluation.protocols import Protocol, protocol_for
 from mcsam_d2.evaluation.report import RESULTS_NAME
 from mcsam_d2.evaluation.results import write_results
+from mcsam_d2.evaluation.scenes import score_on_scene
 from mcsam_d2.evaluation.scoring import Scores, score
 from mcsam_d2.evaluation.tables import Objects, Row
 from mcsam_d2.files import replacing
 from mcsam_d2.imagery.read import read_record
 from mcsam_d2.imagery.settings import PixelSettings
+from mcsam_d2.inference.predictor import Predictor
 from mcsam_d2.labels.shapes import from_patch, to_rle
 from mcsam_d2.modeling.masks import BoxedMasks
 
@@ -122,6 +124,10 @@ class _Batches:
 def score_model(model: nn.Module, dataset: Dataset, cfg: CfgNode, folder: Path | None) -> Scores | None:
     """Each process runs its share of the images, and only the main one gets the scores."""
     protocol = protocol_for(dataset, cfg.TEST.PROTOCOL, cfg.TEST.DETECTIONS_PER_IMAGE)
+    if dataset.survey:
+        with inference_context(model):
+            predictor = Predictor(model, cfg, cfg.TEST.SCORE_THRESHOLD)
+            return score_on_scene(predictor, dataset, protocol, folder) if comm.is_main_process() else None
     evaluator = Evaluator(dataset, cfg.MODEL.CLASS_NAMES, protocol, folder)
     share = dataset.records[comm.get_rank() :: comm.get_world_size()]
     inference_on_dataset(model, _Batches(share, PixelSettings.from_config(cfg)), evaluator)

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 from mcsam_d2.evaluation.scoring import Scores
 from mcsam_d2.evaluation.tables import FALSE_ALARM, Objects
 from mcsam_d2.imagery.faults import BadImage
-from mcsam_d2.imagery.read import read_record
+from mcsam_d2.imagery.read import read_shown
 from mcsam_d2.imagery.settings import PixelSettings
 from mcsam_d2.inference.draw import label_font
 from mcsam_d2.labels.shapes import to_patch
@@ -49,7 +49,7 @@ def draw_mistakes(scores: Scores, settings: PixelSettings, most: int) -> Iterato
     for image in np.argsort(-counts, kind="stable")[: min(most, int(np.count_nonzero(counts)))]:
         record = scores.dataset.records[image]
         try:
-            picture = _Picture(read_record(record, settings), record)
+            picture = _Picture(read_shown(record, settings), record)
         except BadImage as error:  # A results file is scored without the images.
             faults.append(error)
             continue

@@ -23,6 +23,7 @@ PROTOCOLS = {
     "coco": Protocol("coco", 100),
     "isaid": Protocol("isaid", 1000, (10, 144, 512)),
     "cityscapes": Protocol("cityscapes", None),
+    "scene": Protocol("scene", None),  # COCO's, without a limit.
 }
 
 

@@ -13,7 +13,7 @@ from mcsam_d2.files import replacing
 from mcsam_d2.imagery.pictures import save_picture
 from mcsam_d2.imagery.settings import PixelSettings
 
-RESULTS_NAME = "coco_instances_results.json"
+RESULTS_NAME, POLYGONS_NAME = "coco_instances_results.json", "predictions.gpkg"
 _SCORES_NAME, _PLOT_NAME, _PICTURES = "scores.json", "precision_recall.png", "mistakes_[0-9][0-9][0-9].png"
 
 
@@ -22,9 +22,11 @@ def check_folder(folder: Path, dataset: Dataset, predictions: Path | None) -> No
     place, parents = folder.resolve(), {Path(record["file_name"]).parent for record in dataset.records}
     paths = () if dataset.name in registered_names() else (dataset.name, dataset.name.rpartition(":")[0])
     data = [Path(path).expanduser().resolve() for path in paths if path]
+    if dataset.survey:
+        data = [file.resolve() for file in dataset.survey.source.files]
     if place in map(Path.resolve, parents) or any(map(place.is_relative_to, data)):
         raise InputError(f"{folder} is part of {dataset.name}. Choose a folder outside it for --output.")
-    written = [place / _SCORES_NAME] + ([] if predictions else [place / RESULTS_NAME])
+    written = [place / _SCORES_NAME] + ([] if predictions else [place / RESULTS_NAME, place / POLYGONS_NAME])
     for file in {*data, predictions and predictions.resolve()} & {*written}:
         raise InputError(f"The report would replace {file}. Choose another folder for --output.")
     if folder.exists() and not folder.is_dir():

@@ -63,7 +63,7 @@ class Scores:
             **self.aps,
             "protocol": self.protocol.name,
             "max_detections": self.protocol.max_detections,
-            "images": len(self.dataset.records),
+            "images": self.dataset.images,
             "detections": len(self.found) + self.cut,
             "cut_detections": self.cut,
             "matching": {"task": "segm" if self.found.has_masks else "bbox", "iou": FOUND_IOU, "threshold": threshold},

@@ -26,6 +26,7 @@ class Photo:
             exif.load(image.info.get("exif", b""))
         self._orientation = exif.get(ExifTags.Base.Orientation, 1)
         self._turns = _QUARTER_TURNS.get(self._orientation, 0)
+        self.is_turned = self._orientation in range(2, 9)
         self.size_hw = image.size if self._turns % 2 else image.size[::-1]
 
     def plain_values(self) -> np.ndarray | None:

@@ -1,8 +1,9 @@
 """An image file opened with GDAL, read window by window, as it is stored (no EXIF turn)."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -10,27 +11,30 @@ import numpy as np
 import rasterio
 from rasterio.enums import ColorInterp, MaskFlags
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
-from rasterio.io import DatasetReader
+from rasterio.io import DatasetReader, MemoryFile
 
 from mcsam_d2.imagery.faults import unreadable
 from mcsam_d2.imagery.settings import DEFAULT, PixelSettings
 from mcsam_d2.imagery.stretch import Stretch, Values, sample_stride
+from mcsam_d2.imagery.vrt import is_vrt, plain_vrt
 
 Window = tuple[int, int, int, int]  # x, y, width, height
 
-# Only formats that hold their own pixels. Others, such as VRT, can name any file or address, whatever their suffix.
+# Only formats that hold their own pixels. Others can name any file or address, whatever their suffix.
 _RAW_DRIVERS = ("ENVI", "EHdr")  # Bare values, which a header beside them describes.
 _SEEKING_DRIVERS = ("GTiff", "JP2OpenJPEG", "HFA", "NITF", "LAN", "COSAR", *_RAW_DRIVERS)
 _DRIVERS = [*_SEEKING_DRIVERS, "PNG", "JPEG", "JPEGXL", "BMP", "WEBP", "GIF", "PNM", "TGA", "AAIGrid"]
+_MOSAIC_DRIVERS = ["GTiff", "JP2OpenJPEG", "HFA", "NITF", "PNG", "JPEG"]  # Known by their first bytes.
 # With any other suffix, a damaged image that has a header beside it would be read as bare values.
 _RAW_SUFFIXES = ("", ".bil", ".bin", ".bip", ".bsq", ".dat", ".flt", ".img", ".raw")
 _OPTIONS = {
     "GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR",  # GDAL would open a .ovr or .msk beside the file with any driver.
     "CPL_VSIL_CURL_ALLOWED_FILENAME": "none",
     "GDAL_PNG_WHOLE_IMAGE_OPTIM": "NO",  # That quick path takes a cut file without complaint.
+    "VRT_NUM_THREADS": "1",  # Other threads would lack these options.
 }
 _SCAN_PIXELS = 1 << 20
-_SCAN_CACHE_BYTES = 32 << 20
+_LEAST_CACHE_BYTES = 16 << 20
 
 warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)  # Most training images have no place on Earth.
 
@@ -40,7 +44,7 @@ def open_raster(path: Path, settings: PixelSettings = DEFAULT) -> Iterator["Rast
     try:
         with ExitStack() as stack:
             stack.enter_context(rasterio.Env(**_OPTIONS))
-            source = stack.enter_context(_open_with_header(path))
+            source = stack.enter_context(_open_mosaic(path) if is_vrt(path) else _open_with_header(path))
             mask_file = Path(f"{path}.msk")
             mask = stack.enter_context(_open(mask_file)) if mask_file.is_file() else None
             if mask and mask.shape != source.shape:
@@ -52,6 +56,37 @@ def open_raster(path: Path, settings: PixelSettings = DEFAULT) -> Iterator["Rast
             cause = "it is damaged, or not PNG, JPEG, TIFF, JPEG 2000 or another format in docs/imagery.md"
             raise unreadable(path, cause, "Replace it, or convert it with gdal_translate.") from error
         raise unreadable(path, cause) from error
+
+
+def versions(path: Path) -> tuple[tuple[str, int, int], ...]:
+    """The name, time and size of each file that bears on an image's pixels."""
+    files = [path, Path(f"{path}.msk"), Path(f"{path}.aux.xml")]
+    files += _mosaic(path, _version(path))[1] if is_vrt(path) else ()
+    return tuple(_version(file) for file in files if file.is_file())
+
+
+def _version(file: Path) -> tuple[str, int, int]:
+    status = file.stat()
+    return str(file.absolute()), status.st_mtime_ns, status.st_size
+
+
+@lru_cache(16)
+def _mosaic(path: Path, version: object) -> tuple[bytes, tuple[Path, ...]]:
+    text, sources = plain_vrt(path)
+    with rasterio.Env(**_OPTIONS):
+        for source in sources:
+            try:
+                _open(source, _MOSAIC_DRIVERS).close()
+            except RasterioError as error:
+                cause = f"its source {source.name} is damaged, or not TIFF, JPEG 2000, PNG, JPEG, NITF or Erdas Imagine"
+                raise unreadable(path, cause, "Replace that file, or convert it with gdal_translate.") from error
+    return text, sources
+
+
+@contextmanager
+def _open_mosaic(path: Path) -> Iterator[DatasetReader]:
+    with MemoryFile(_mosaic(path, _version(path))[0], ext=".vrt") as file, DatasetReader(file.name, "VRT") as source:
+        yield source
 
 
 @contextmanager
@@ -73,8 +108,8 @@ def _open_with_header(path: Path) -> Iterator[DatasetReader]:
             yield source
 
 
-def _open(path: Path) -> DatasetReader:
-    source = DatasetReader(str(path.absolute()), driver=_DRIVERS)  # Absolute, so that no name reads as an address.
+def _open(path: Path, drivers: list[str] = _DRIVERS) -> DatasetReader:
+    source = DatasetReader(str(path.absolute()), driver=drivers)  # Absolute, so that no name reads as an address.
     if source.tags(ns="OVERVIEWS"):  # GDAL follows this on the first look at a mask, even to an address.
         source.close()
         raise unreadable(path, "it names another file for its overviews", "Copy it with gdal_translate.")
@@ -85,7 +120,7 @@ class Raster:
     def __init__(self, path: Path, source: DatasetReader, settings: PixelSettings, mask: DatasetReader | None) -> None:
         self.source, self._settings, self._mask = source, settings, mask
         self.height, self.width = source.shape
-        self.seeks = source.driver in _SEEKING_DRIVERS  # A window can be read without all that comes before it.
+        self.seeks = source.driver in (*_SEEKING_DRIVERS, "VRT")  # A window can be read without all before it.
         kinds = list(source.colorinterp)
         colours = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
         own = [band for band, kind in enumerate(kinds, 1) if kind != ColorInterp.alpha] or [1]
@@ -132,9 +167,22 @@ class Raster:
         stride = sample_stride(self.height, self.width)
         if whole:
             return Stretch.fit(whole.sample(stride), self._settings.decibels)
-        with rasterio.Env(GDAL_CACHEMAX=_SCAN_CACHE_BYTES):
+        with rasterio.Env(GDAL_CACHEMAX=self._cache_bytes(self.source.block_shapes[0][0])):
             samples = [self.read(window).sample(stride, *window[:2]) for window in self._parts()]
         return Stretch.fit(np.concatenate(samples), self._settings.decibels)
+
+    def read_each(self, windows: Sequence[Window]) -> Iterator[Values]:
+        """In memory that does not grow with their number. They should run row by row."""
+        with rasterio.Env(GDAL_CACHEMAX=self._cache_bytes(max(window[3] for window in windows))):
+            yield from map(self.read, windows)
+
+    def _cache_bytes(self, rows: int) -> int:
+        """A file in strips is decoded across its whole width, so its rows are kept for the windows beside."""
+        block_height, block_width = self.source.block_shapes[0]
+        if block_width < self.width and self.source.driver != "VRT":
+            return _LEAST_CACHE_BYTES
+        pixel_bytes = self.source.count * np.dtype(self.source.dtypes[0].replace("_int16", "64")).itemsize
+        return max(_LEAST_CACHE_BYTES, int(1.1 * (rows + 2 * block_height) * self.width * pixel_bytes))
 
     def _parts(self) -> Iterator[Window]:
         """Windows of whole blocks that cover the scene, so that each block is decoded once."""
@@ -146,10 +194,19 @@ class Raster:
                 yield x, y, min(width, self.width - x), min(height, self.height - y)
 
 
+@contextmanager
+def with_side_files(path: Path, source: DatasetReader) -> Iterator[DatasetReader]:
+    """Opened again with the files beside it in view. Ask it only for nodata and its place, which follow no link."""
+    if source.driver == "VRT":
+        yield source
+        return
+    with rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="TRUE"), DatasetReader(path.absolute(), source.driver) as again:
+        yield again
+
+
 def _declared_nodata(path: Path, source: DatasetReader) -> tuple[float, ...]:
     declared = source.nodatavals
     if Path(f"{path}.aux.xml").is_file():
-        # Opened again with the files beside it in view. Asking only for nodata follows none of them.
-        with rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="TRUE"), DatasetReader(path.absolute(), source.driver) as again:
+        with with_side_files(path, source) as again:
             declared = again.nodatavals
     return tuple({value for value in declared if value is not None})

@@ -1,34 +1,66 @@
 """The size at which a model sees an image, the same in training and prediction."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import cv2
 import numpy as np
 
 from mcsam_d2.errors import InputError
+from mcsam_d2.imagery.faults import BadImage
 
 MOST_WORKING_PIXELS = 40_000_000  # A model takes an image whole, and its memory grows with the pixels.
+_MOST_RESAMPLING = 4
 
 
 @dataclass(frozen=True)
 class Sizing:
     square_px: int  # The longer side becomes this; if it is 0...
     scale: float  # ...both sides are multiplied by this.
+    source_px: int = 0  # The longer side of the images that training fitted into the square. 0: the square's.
+    resolution_m: tuple[float, ...] = ()  # The width and height on the ground of the pixels that training read.
+
+    @classmethod
+    def from_config(cls, cfg: Any) -> "Sizing":
+        return cls(cfg.INPUT.IMAGE_SIZE, cfg.INPUT.SCALE, cfg.INPUT.SOURCE_SIZE, tuple(cfg.INPUT.GROUND_RESOLUTION))
+
+    def scene_factors(self, name: object, resolution_m: tuple[float, float] | None) -> tuple[float, float]:
+        """Across and down: what gives a scene's objects the size that they had in training."""
+        scale = self.square_px / (self.source_px or self.square_px) if self.square_px else self.scale
+        if not (self.resolution_m and resolution_m):
+            return scale, scale
+        across, down = np.round(np.divide(resolution_m, self.resolution_m), 3).tolist()
+        if not all(1 / _MOST_RESAMPLING <= ratio <= _MOST_RESAMPLING for ratio in (across, down)):
+            ours, theirs = (np.sqrt(np.prod(sides)) for sides in (resolution_m, self.resolution_m))
+            raise BadImage(
+                name,
+                f"{name} has pixels of {ours:.3g} m, and the model learned on {theirs:.3g} m: "
+                f"more than {_MOST_RESAMPLING} times apart.",
+                f"To try anyway, give --scale; {scale * ours / theirs:.3g} keeps the objects' size.",
+            )
+        return scale * across, scale * down
 
     def factor(self, height: int, width: int) -> float:
         return self.square_px / max(height, width) if self.square_px else self.scale
 
     def working_hw(self, height: int, width: int) -> tuple[int, int]:
         factor = self.factor(height, width)
-        return max(1, round(height * factor)), max(1, round(width * factor))
+        return resized_hw(height, width, (factor, factor))
 
     def check(self, name: object, height: int, width: int) -> None:
-        factor = self.factor(height, width)
-        if height * width * factor**2 > MOST_WORKING_PIXELS:
-            raise InputError(
-                f"{name} has more than {MOST_WORKING_PIXELS:,} pixels at the model's scale of {factor:.2f}. "
-                "Cut it into tiles."
-            )
+        check_working_size(name, self.working_hw(height, width))
+
+
+def resized_hw(height: int, width: int, factors_xy: tuple[float, float]) -> tuple[int, int]:
+    return max(1, round(height * factors_xy[1])), max(1, round(width * factors_xy[0]))
+
+
+def check_working_size(name: object, working_hw: tuple[int, int]) -> None:
+    if working_hw[0] * working_hw[1] > MOST_WORKING_PIXELS:
+        raise InputError(
+            f"{name} has more than {MOST_WORKING_PIXELS:,} pixels at the model's scale. "
+            "Cut it into tiles, as mcsam predict does."
+        )
 
 
 def resize(pixels: np.ndarray, size_hw: tuple[int, int]) -> np.ndarray:

@@ -1,7 +1,9 @@
 """From stored values to 8-bit RGB: a stretch is fitted once for a scene, then applied to any part of it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import cv2
 import numpy as np
@@ -30,6 +32,25 @@ class Values:
             with np.errstate(over="ignore"):  # A value that the type cannot hold matches nothing.
                 missing = data == value if missing is None else missing | (data == value)
         return cls(np.abs(data) if np.iscomplexobj(data) else data, missing)
+
+    def part(self, x: int, y: int, width: int, height: int) -> "Values":
+        return self.changed(lambda values: values[y : y + height, x : x + width])
+
+    def changed(self, change: Callable[[np.ndarray], np.ndarray]) -> "Values":
+        return Values(change(self.data), None if self.missing is None else change(self.missing))
+
+    def absent(self) -> np.ndarray | None:
+        """`(H, W)`: where no band has data. None if there is no such pixel."""
+        missing = self.missing
+        if self.data.dtype.kind == "f":
+            missing = ~np.isfinite(self.data) if missing is None else missing | ~np.isfinite(self.data)
+        if missing is None or not missing.any():
+            return None
+        return np.logical_and.reduce(list(np.moveaxis(missing, 2, 0)))  # Much quicker than all() along that axis.
+
+    def padding_at(self, ys: Any, xs: Any) -> np.ndarray:
+        """Whether these pixels hold a value that files are padded with."""
+        return np.isin(self.data[ys, xs, 0], _FILLS)
 
     def sample(self, stride: int, x: int = 0, y: int = 0) -> np.ndarray:
         """The valid values on a grid over the whole scene, in which this part begins at `x`, `y`."""
@@ -70,13 +91,14 @@ class Stretch:
         """`(H, W, 3)` uint8. A pixel is black where none of its bands has data."""
         pixels = values.data
         if pixels.dtype != np.uint8 or self != Stretch():
+            tabled = pixels.dtype == np.uint16 and pixels.size > 1 << 17
+            levels = self._levels(np.arange(1 << 16, dtype=np.uint16)).astype(np.uint8).take if tabled else self._levels
             pixels = np.empty(pixels.shape, np.uint8)
             rows = max(1, _SAMPLE_PIXELS // pixels.shape[1])  # In strips, since floats take four times the memory.
             for y in range(0, len(pixels), rows):
-                pixels[y : y + rows] = self._levels(values.data[y : y + rows])
-        if values.missing is not None:
-            # Much quicker than all() along so short an axis.
-            pixels = pixels * ~np.logical_and.reduce(list(np.moveaxis(values.missing, 2, 0)))[..., None]
+                pixels[y : y + rows] = levels(values.data[y : y + rows])
+        if values.missing is not None and (absent := values.absent()) is not None:
+            pixels = pixels * ~absent[..., None]
         return cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB) if pixels.shape[2] == 1 else np.ascontiguousarray(pixels)
 
     def _levels(self, data: np.ndarray) -> np.ndarray:

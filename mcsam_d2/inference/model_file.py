@@ -18,7 +18,7 @@ from mcsam_d2.inference.stored_settings import read_settings, settings_of
 from mcsam_d2.inference.threshold import check_threshold
 from mcsam_d2.modeling.pretrained import mismatch, read_tensors
 
-FORMAT_VERSION = 3  # Raised whenever a file may hold settings that an older reader would ignore.
+FORMAT_VERSION = 4  # Raised whenever a file may hold settings that an older reader would ignore.
 FILE_NAME = "model.safetensors"
 HEADER_KEY = "mcsam_d2"
 _IN_BASE = ".encoder.sam."

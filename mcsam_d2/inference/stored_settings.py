@@ -16,12 +16,12 @@ def _keys(node: str, names: str) -> tuple[str, ...]:
 
 # A file without these was trained with these values, whatever a config says now.
 _IMPLIED = {
-    **{"INPUT.BANDS": [], "INPUT.DECIBELS": False, "INPUT.NODATA": []},
+    **{"INPUT.BANDS": [], "INPUT.DECIBELS": False, "INPUT.NODATA": [], "INPUT.GROUND_RESOLUTION": []},
     **{"MODEL.MASK2FORMER.MASK_STRIDE": 4, "MODEL.SAM.ADAPTER": "mona"},
 }
 _ALWAYS = (
     *_keys("MODEL", "META_ARCHITECTURE BACKBONE.NAME CLASS_NAMES CLASS_IDS PIXEL_MEAN PIXEL_STD"),
-    *_keys("INPUT", "FORMAT IMAGE_SIZE SCALE BANDS DECIBELS NODATA"),
+    *_keys("INPUT", "FORMAT IMAGE_SIZE SCALE BANDS DECIBELS NODATA SOURCE_SIZE GROUND_RESOLUTION"),
 )
 _SAM = (
     *_keys("MODEL.SAM", "VARIANT DEPTH NECK_WIDTH AGGREGATOR_WIDTH DETAIL_WIDTH ADAPTER"),

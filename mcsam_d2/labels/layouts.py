@@ -35,6 +35,10 @@ def find_splits(path: Path, images: Path | None = None) -> Readers:
     if path.is_dir():
         return Folder(path, images).splits()
     suffix = path.suffix.lower()
+    if is_image(path) or suffix == ".vrt":
+        raise InputError(f"{path} is an image. Give its polygons as --labels, or name a data set's folder.")
+    if suffix in (".gpkg", ".geojson", ".shp"):
+        raise InputError(f"{path} holds polygons. Name their raster first, as in: scene.tif --labels {path}")
     if suffix not in LABEL_SUFFIXES:
         raise InputError(f"{path} is not a COCO JSON file, a data.yaml or an Airbus CSV. Name the data set's folder.")
     if suffix in (".yaml", ".yml"):

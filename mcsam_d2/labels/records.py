@@ -131,21 +131,25 @@ class Collector:
         stems = [Path(record["file_name"]).stem for record in self._records]
         for record, key in zip(self._records, stems if len({*stems}) == len(stems) else range(len(stems)), strict=True):
             record.setdefault("image_id", key)
-        problems = [
-            Problem(str(self.source), f"{cause}: {some(places)}.", remedy)
-            for (cause, remedy), places in self._notes.items()
-        ]
-        return Labels(self._records, classes, problems, protocol)
+        return Labels(self._records, classes, self.problems(), protocol)
 
-    def _check_names(self, names: list[str]) -> None:
+    def problems(self) -> list[Problem]:
+        notes = self._notes.items()
+        return [Problem(str(self.source), f"{cause}: {some(places)}.", remedy) for (cause, remedy), places in notes]
+
+    def note_alike(self, names: list[str]) -> None:
         alike = defaultdict(list)
-        for index in sorted({a["category_id"] for record in self._records for a in record["annotations"]}):
-            if not names[index]:
-                raise InputError(f"{self.source} has objects of a class whose name is empty. Name the class.")
-            alike[re.sub(r"[\s_.-]", "", unicodedata.normalize("NFKC", names[index]).casefold())].append(names[index])
+        for name in names:
+            alike[re.sub(r"[\s_.-]", "", unicodedata.normalize("NFKC", name).casefold())].append(name)
         for spellings in alike.values():
             if spellings[1:]:
                 self.note(_ALIKE, self.source, " and ".join(map(repr, spellings)))
+
+    def _check_names(self, names: list[str]) -> None:
+        used = [names[index] for index in sorted({a["category_id"] for r in self._records for a in r["annotations"]})]
+        if not all(used):
+            raise InputError(f"{self.source} has objects of a class whose name is empty. Name the class.")
+        self.note_alike(used)
 
     def _annotations(self, drafts: list[Draft], height: int, width: int, file: Path) -> list[dict]:
         annotations = []

@@ -15,6 +15,7 @@ class Scaled(nn.Module):
     """In prediction, a model resizes each image to the size that it was trained at, and its results are on the CPU.
 
     An input with a true `boxed_masks` gets `BoxedMasks`, whose memory does not grow with the image.
+    One with `working_hw` is resized to that.
     """
 
     pixel_mean: Tensor
@@ -37,7 +38,8 @@ class Scaled(nn.Module):
         if self.training:
             return item["image"]
         sizing = Sizing(self.sizing.square_px, self.sizing.scale or self.trained_scale.item())
-        pixels = resize(item["image"].permute(1, 2, 0).float().cpu().numpy(), sizing.working_hw(*original_hw(item)))
+        size_hw = item.get("working_hw") or sizing.working_hw(*original_hw(item))
+        pixels = resize(item["image"].permute(1, 2, 0).float().cpu().numpy(), size_hw)
         return torch.from_numpy(pixels).permute(2, 0, 1)
 
     def batch(self, images: list[Tensor], least_px: int = 0) -> Tensor:

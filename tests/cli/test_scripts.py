@@ -22,8 +22,8 @@ from mcsam_d2.engine.run import restore_model
 from mcsam_d2.engine.settings import load_config
 from mcsam_d2.errors import InputError
 from mcsam_d2.imagery.read import read_image
-from mcsam_d2.inference.paths import picture_paths
 from mcsam_d2.inference.predict import predict
+from mcsam_d2.scenes.paths import picture_paths
 
 FAST = ("--config-file", CONFIGS["proposed"])
 
@@ -162,10 +162,10 @@ def test_a_missing_data_set_gives_one_line_that_says_what_to_put_where(tmp_path,
     assert str(tmp_path / "SSDD/annotations/SSDD_instances_train.json") in line
 
 
-def test_an_image_too_large_for_the_model_is_refused(call, trained, tmp_path):
+def test_an_image_too_large_for_the_model_is_drawn_from_tiles(call, trained, tmp_path):
     cv2.imwrite(str(tmp_path / "a.png"), np.zeros((2000, 2000), np.uint8))
-    with pytest.raises(SystemExit, match=r"a\.png has more than 40,000,000 pixels"):
-        call(demo, *FAST, "--input", tmp_path, "--output", tmp_path / "out", "--opts", *trained, "INPUT.SCALE", 4)
+    call(demo, *FAST, "--input", tmp_path, "--output", tmp_path / "out", "--opts", *trained, "INPUT.SCALE", 4)
+    assert cv2.imread(str(tmp_path / "out/a.png")).shape == (2000, 2000, 3)
 
 
 def test_demo_refuses_bad_input(call, ships, tmp_path):

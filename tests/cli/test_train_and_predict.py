@@ -186,7 +186,7 @@ def test_outputs_are_replaced_only_when_asked_and_inputs_never(predict, image, t
     predict(tmp_path / "?.png", "--output", tmp_path / "again")
     assert [path.name for path in (tmp_path / "again").iterdir()] == ["a.png"]  # b.png is a picture of ours.
     (tmp_path / "link.png").symlink_to(own)
-    with pytest.raises(SystemExit, match="is an input image"):
+    with pytest.raises(SystemExit, match="is an input"):
         predict(tmp_path / "link.png", "--output", own, "--overwrite")
 
 
@@ -207,8 +207,8 @@ def test_a_bad_image_does_not_lose_the_others(predict, image, tmp_path):
 @pytest.mark.parametrize(
     ("output", "flags", "message"),
     [
-        ("a.gpkg", [], "not supported"),
-        ("a.GeoJSON", [], "not supported"),
+        ("a.shp", [], "no output format"),
+        ("a.json", ["--square"], "has none"),
         ("a.jpg", [], "no output format"),
         ("a.png", [], "one image, and there are 10"),
         ("a.json", ["--threshold", 50], "from 0 to 1"),

@@ -1,0 +1,1 @@
+"""Scenes of any size: tiles in, whole objects out. No torch."""

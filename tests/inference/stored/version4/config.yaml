@@ -1,0 +1,401 @@
+CUDNN_BENCHMARK: false
+DATALOADER:
+  ASPECT_RATIO_GROUPING: true
+  FILTER_EMPTY_ANNOTATIONS: false
+  NUM_WORKERS: 4
+  REPEAT_THRESHOLD: 0.0
+  SAMPLER_TRAIN: TrainingSampler
+DATASETS:
+  HELD_OUT: ''
+  PRECOMPUTED_PROPOSAL_TOPK_TEST: 1000
+  PRECOMPUTED_PROPOSAL_TOPK_TRAIN: 2000
+  PROPOSAL_FILES_TEST: []
+  PROPOSAL_FILES_TRAIN: []
+  TEST: []
+  TEST_IMAGES: ''
+  TRAIN:
+  - labels.json
+  TRAIN_IMAGES: ''
+GLOBAL:
+  HACK: 1.0
+INPUT:
+  BANDS: []
+  CELL_SIZE: 48
+  CROP:
+    ENABLED: false
+    SIZE:
+    - 0.9
+    - 0.9
+    TYPE: relative_range
+  CROP_SIZE: 0
+  DECIBELS: false
+  FORMAT: RGB
+  GROUND_RESOLUTION:
+  - 0.5
+  - 0.6
+  IMAGE_SIZE: 128
+  LIGHT_JITTER: 0.1
+  MASK_FORMAT: polygon
+  MAX_SIZE_TEST: 1333
+  MAX_SIZE_TRAIN: 1333
+  MIN_SIZE_TEST: 0
+  MIN_SIZE_TRAIN:
+  - 800
+  MIN_SIZE_TRAIN_SAMPLING: choice
+  MIXUP_SHARE: 0.0
+  NODATA: []
+  OBJECT_SIZE: 42
+  QUARTER_TURNS: true
+  RANDOM_FLIP: horizontal
+  RESTRETCHED_SHARE: 0.2
+  ROTATED_SHARE: 0.0
+  SCALE: 0.0
+  SCALE_JITTER: 0.2
+  SOURCE_SIZE: 96
+MODEL:
+  ACTIVATION_CHECKPOINTING: false
+  ANCHOR_GENERATOR:
+    ANGLES:
+    - - -90
+      - 0
+      - 90
+    ASPECT_RATIOS:
+    - - 0.5
+      - 1.0
+      - 2.0
+    NAME: DefaultAnchorGenerator
+    OFFSET: 0.0
+    SIZES:
+    - - 16
+    - - 32
+    - - 64
+    - - 128
+    - - 256
+  BACKBONE:
+    FREEZE_AT: 5
+    NAME: build_sbfpn_backbone
+  CLASS_IDS:
+  - 7
+  CLASS_NAMES:
+  - ship
+  FPN:
+    FUSE_TYPE: sum
+    IN_FEATURES: []
+    NORM: ''
+    OUT_CHANNELS: 4
+  KEYPOINT_ON: false
+  LOAD_PROPOSALS: false
+  LOSS:
+    CLASS_WEIGHT: 2.0
+    DICE_WEIGHT: 5.0
+    MASK_WEIGHT: 5.0
+    NO_OBJECT_WEIGHT: 0.1
+    OVERSAMPLING: 3.0
+    POINTS: 400
+    UNCERTAIN_SHARE: 0.75
+  MASK2FORMER:
+    HEADS: 4
+    MASK_STRIDE: 4
+    MASK_WIDTH: 32
+    NUM_QUERIES: 100
+    PIXEL_FFN: 64
+    PIXEL_LAYERS: 1
+    QUERIES: learned
+    QUERY_FFN: 64
+    QUERY_LAYERS: 2
+    WIDTH: 64
+  MASK_ON: true
+  META_ARCHITECTURE: ScaledRCNN
+  PANOPTIC_FPN:
+    COMBINE:
+      ENABLED: true
+      INSTANCES_CONFIDENCE_THRESH: 0.5
+      OVERLAP_THRESH: 0.5
+      STUFF_AREA_LIMIT: 4096
+    INSTANCE_LOSS_WEIGHT: 1.0
+  PIXEL_MEAN:
+  - 123.675
+  - 116.28
+  - 103.53
+  PIXEL_STD:
+  - 58.395
+  - 57.12
+  - 57.375
+  PRECISION: fp32
+  PROPOSAL_GENERATOR:
+    MIN_SIZE: 0
+    NAME: RPN
+  RESNETS:
+    ACTIVATION: relu
+    DEFORM_MODULATED: false
+    DEFORM_NUM_GROUPS: 1
+    DEFORM_ON_PER_STAGE:
+    - false
+    - false
+    - false
+    - false
+    DEPTH: 50
+    NORM: BN
+    NUM_GROUPS: 1
+    OUT_FEATURES:
+    - res2
+    - res3
+    - res4
+    - res5
+    RES2_OUT_CHANNELS: 4
+    RES5_DILATION: 1
+    STEM_OUT_CHANNELS: 4
+    STRIDE_IN_1X1: false
+    WEIGHTS: ''
+    WIDTH_PER_GROUP: 1
+  RETINANET:
+    BBOX_REG_LOSS_TYPE: smooth_l1
+    BBOX_REG_WEIGHTS: &id002
+    - 1.0
+    - 1.0
+    - 1.0
+    - 1.0
+    FOCAL_LOSS_ALPHA: 0.25
+    FOCAL_LOSS_GAMMA: 2.0
+    IN_FEATURES:
+    - p3
+    - p4
+    - p5
+    - p6
+    - p7
+    IOU_LABELS:
+    - 0
+    - -1
+    - 1
+    IOU_THRESHOLDS:
+    - 0.4
+    - 0.5
+    NMS_THRESH_TEST: 0.5
+    NORM: ''
+    NUM_CLASSES: 80
+    NUM_CONVS: 1
+    PRIOR_PROB: 0.01
+    SCORE_THRESH_TEST: 0.05
+    SMOOTH_L1_LOSS_BETA: 0.1
+    TOPK_CANDIDATES_TEST: 1000
+  ROI_BOX_CASCADE_HEAD:
+    BBOX_REG_WEIGHTS:
+    - &id001
+      - 10.0
+      - 10.0
+      - 5.0
+      - 5.0
+    - - 20.0
+      - 20.0
+      - 10.0
+      - 10.0
+    - - 30.0
+      - 30.0
+      - 15.0
+      - 15.0
+    IOUS:
+    - 0.5
+    - 0.6
+    - 0.7
+  ROI_BOX_HEAD:
+    BBOX_REG_LOSS_TYPE: smooth_l1
+    BBOX_REG_LOSS_WEIGHT: 1.0
+    BBOX_REG_WEIGHTS: *id001
+    CLS_AGNOSTIC_BBOX_REG: false
+    CONV_DIM: 256
+    FC_DIM: 8
+    NAME: FastRCNNConvFCHead
+    NORM: ''
+    NUM_CONV: 0
+    NUM_FC: 2
+    POOLER_RESOLUTION: 7
+    POOLER_SAMPLING_RATIO: 0
+    POOLER_TYPE: ROIAlignV2
+    SMOOTH_L1_BETA: 0.0
+    TRAIN_ON_PRED_BOXES: false
+  ROI_HEADS:
+    BATCH_SIZE_PER_IMAGE: 32
+    IN_FEATURES:
+    - p2
+    - p3
+    - p4
+    - p5
+    IOU_LABELS:
+    - 0
+    - 1
+    IOU_THRESHOLDS:
+    - 0.5
+    LABEL_SMOOTHING: 0.0
+    NAME: StandardROIHeads
+    NMS_THRESH_TEST: 0.5
+    NUM_CLASSES: 80
+    POSITIVE_FRACTION: 0.25
+    PROPOSAL_APPEND_GT: true
+    SCORE_THRESH_TEST: 0.05
+  ROI_KEYPOINT_HEAD:
+    CONV_DIMS:
+    - 512
+    - 512
+    - 512
+    - 512
+    - 512
+    - 512
+    - 512
+    - 512
+    LOSS_WEIGHT: 1.0
+    MIN_KEYPOINTS_PER_IMAGE: 1
+    NAME: KRCNNConvDeconvUpsampleHead
+    NORMALIZE_LOSS_BY_VISIBLE_KEYPOINTS: true
+    NUM_KEYPOINTS: 17
+    POOLER_RESOLUTION: 14
+    POOLER_SAMPLING_RATIO: 0
+    POOLER_TYPE: ROIAlignV2
+  ROI_MASK_HEAD:
+    CLS_AGNOSTIC_MASK: false
+    CONV_DIM: 4
+    NAME: MaskRCNNConvUpsampleHead
+    NORM: ''
+    NUM_CONV: 1
+    POOLER_RESOLUTION: 14
+    POOLER_SAMPLING_RATIO: 0
+    POOLER_TYPE: ROIAlignV2
+  RPN:
+    BATCH_SIZE_PER_IMAGE: 128
+    BBOX_REG_LOSS_TYPE: smooth_l1
+    BBOX_REG_LOSS_WEIGHT: 1.0
+    BBOX_REG_WEIGHTS: *id002
+    BOUNDARY_THRESH: -1
+    CONV_DIMS:
+    - -1
+    HEAD_NAME: StandardRPNHead
+    IN_FEATURES:
+    - p2
+    - p3
+    - p4
+    - p5
+    - p6
+    IOU_LABELS:
+    - 0
+    - -1
+    - 1
+    IOU_THRESHOLDS:
+    - 0.3
+    - 0.7
+    LOSS_WEIGHT: 1.0
+    NMS_THRESH: 0.7
+    POSITIVE_FRACTION: 0.5
+    POST_NMS_TOPK_TEST: 40
+    POST_NMS_TOPK_TRAIN: 200
+    PRE_NMS_TOPK_TEST: 1000
+    PRE_NMS_TOPK_TRAIN: 500
+    SMOOTH_L1_BETA: 0.0
+  SAM:
+    ADAPTER: mona
+    AGGREGATOR_WIDTH: 32
+    DEPTH: 0
+    DETAIL_WIDTH: 0
+    LORA:
+      ALPHA: 32.0
+      RANK: 16
+    MONA:
+      DROPOUT: 0.1
+      FIRST_BLOCK: 0
+      WIDTH: 8
+    NECK_WIDTH: 256
+    VARIANT: test
+    WEIGHTS: ''
+  SBFPN:
+    ATTENTION: CA-SA
+    BODY: build_pretrained_resnet_backbone
+    BOTTOM_UP: true
+    EXPERTS:
+    - CA-SA
+    - CA-NA-SA
+    - NA
+    - SA-NA
+    GATE_THRESHOLD: 0.1
+    KEY_STRIDE: 32
+    LAYERS: 1
+    LINK_GATES: false
+    PLACEMENT: bottom-up
+    PRUNED: []
+    SKIPS: true
+    STATIC: false
+  SEM_SEG_HEAD:
+    COMMON_STRIDE: 4
+    CONVS_DIM: 128
+    IGNORE_VALUE: 255
+    IN_FEATURES:
+    - p2
+    - p3
+    - p4
+    - p5
+    LOSS_WEIGHT: 1.0
+    NAME: SemSegFPNHead
+    NORM: GN
+    NUM_CLASSES: 54
+  WEIGHTS: ''
+OUTPUT_DIR: run
+SEED: 0
+SOLVER:
+  ADAPTER_LR_FACTOR: 1.0
+  AMP:
+    ENABLED: false
+  BASE_LR: 0.02
+  BETAS:
+  - 0.9
+  - 0.999
+  BIAS_LR_FACTOR: 1.0
+  CHECKPOINT_PERIOD: 200
+  CLIP_GRADIENTS:
+    CLIP_TYPE: value
+    CLIP_VALUE: 5.0
+    ENABLED: true
+    NORM_TYPE: 2.0
+  DECAY: cosine
+  EPOCHS: 300.0
+  GAMMA: 0.1
+  IMS_PER_BATCH: 2
+  IMS_PER_PASS: 16
+  LR_SCHEDULER_NAME: WarmupMultiStepLR
+  MAX_ITER: 2
+  MINUTES: 0.0
+  MOMENTUM: 0.9
+  NESTEROV: false
+  OPTIMIZER: adamw
+  REFERENCE_WORLD_SIZE: 0
+  STEPS:
+  - 30000
+  WARMUP_FACTOR: 0.001
+  WARMUP_FRACTION: 0.0
+  WARMUP_ITERS: 1000
+  WARMUP_METHOD: linear
+  WEIGHT_DECAY: 0.05
+  WEIGHT_DECAY_BIAS: null
+  WEIGHT_DECAY_NORM: 0.0
+TEST:
+  AUG:
+    ENABLED: false
+    FLIP: true
+    MAX_SIZE: 4000
+    MIN_SIZES:
+    - 400
+    - 500
+    - 600
+    - 700
+    - 800
+    - 900
+    - 1000
+    - 1100
+    - 1200
+  DETECTIONS_PER_IMAGE: -1
+  EVAL_PERIOD: 0
+  EXPECTED_RESULTS: []
+  KEYPOINT_OKS_SIGMAS: []
+  PRECISE_BN:
+    ENABLED: false
+    NUM_ITER: 200
+  PROTOCOL: auto
+  SCORE_THRESHOLD: 0.0
+VERSION: 2
+VIS_PERIOD: 0
