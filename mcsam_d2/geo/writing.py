@@ -1,4 +1,4 @@
-"""Write polygons with their columns, batch by batch. A file appears only once it is whole."""
+"""Write polygons with their columns, in batches. They are made valid, and a file appears only once it is whole."""
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -67,7 +67,7 @@ def geojson(path: Path) -> Iterator[Write]:
         start = file.write(b'{"type": "FeatureCollection", "features": [')
 
         def write(layer: str, shapes: np.ndarray, place: Place, columns: Mapping[str, np.ndarray]) -> None:
-            shapes = shapely.orient_polygons(shapes if place.in_pixels else _in_degrees(shapes, place))
+            shapes = shapely.orient_polygons(valid(shapes) if place.in_pixels else _in_degrees(shapes, place))
             cells = zip(*(column.tolist() for column in columns.values()), strict=True)
             lines = []
             for text, row in zip(shapely.to_geojson(shapes), cells, strict=True):

@@ -1,5 +1,7 @@
 """Objects' sizes and directions on the ground, whatever the scene's projection."""
 
+from itertools import pairwise
+
 import cv2
 import numpy as np
 import shapely
@@ -15,12 +17,12 @@ def measure(shapes: np.ndarray, place: Place) -> dict[str, np.ndarray]:
     known, sides = np.isfinite(frames).all((1, 2)), np.full((len(shapes), 2, 2), np.nan)
     if known.any():
         points, owners = shapely.get_coordinates(shapes[known], return_index=True)
-        (x, y), own = (points - middles[known][owners]).T, frames[known][owners]
-        metres = own[:, :, 0] * x[:, None] + own[:, :, 1] * y[:, None]
-        rectangles = [
-            cv2.minAreaRect(part) for part in np.split(metres.astype("f4"), np.flatnonzero(np.diff(owners)) + 1)
-        ]
-        sides[known] = np.diff([cv2.boxPoints(rectangle)[:3] for rectangle in rectangles], axis=1)
+        counts = np.bincount(owners)
+        x, y = (points - middles[known].repeat(counts, 0)).astype(np.float32).T
+        own = frames[known].astype(np.float32).repeat(counts, 0)
+        metres = np.column_stack([own[:, axis, 0] * x + own[:, axis, 1] * y for axis in (0, 1)])
+        spans = pairwise([0, *counts.cumsum().tolist()])
+        sides[known] = np.diff([cv2.boxPoints(cv2.minAreaRect(metres[a:b])) for a, b in spans], axis=1)[:, :2]
     lengths = np.linalg.norm(sides, axis=2)
     east, north = sides[np.arange(len(shapes)), (lengths[:, 1] > lengths[:, 0]).astype(int)].T
     pixel_m2 = np.abs(frames[:, 0, 0] * frames[:, 1, 1] - frames[:, 0, 1] * frames[:, 1, 0])

@@ -1,15 +1,15 @@
-"""From masks to valid polygons that follow their pixels' edges exactly."""
+"""From masks to polygons that follow their pixels' edges exactly."""
 
 import cv2
 import numpy as np
 import shapely
 
-from mcsam_d2.geo.shapes import valid
 from mcsam_d2.inference.detections import Found
 
 
 def outlines(found: Found) -> np.ndarray:
-    """As `rasterio.features.shapes` gives them, in a fifteenth of its time.
+    """As `rasterio.features.shapes` gives them, but quickly. Where pixels meet only at a corner, a ring
+    touches itself, which `valid` turns into parts or holes.
 
     OpenCV traces through the centres of the outermost pixels. At twice the size, each of those lies beside a corner.
     """
@@ -34,5 +34,4 @@ def outlines(found: Found) -> np.ndarray:
     moved[starts] = True
     ring_starts = np.append(moved.cumsum()[starts] - 1, moved.sum())
     offsets = (ring_starts, np.cumsum([0, *ring_counts]), np.cumsum([0, *part_counts]))
-    # Where pixels meet only at a corner, a ring touches itself, which `valid` turns into parts or holes.
-    return valid(shapely.from_ragged_array(shapely.GeometryType.MULTIPOLYGON, points[moved].astype(float), offsets))
+    return shapely.from_ragged_array(shapely.GeometryType.MULTIPOLYGON, points[moved].astype(float), offsets)

@@ -13,6 +13,7 @@ import shapely
 from mcsam_d2.errors import InputError
 from mcsam_d2.files import replacing
 from mcsam_d2.geo.place import Place, parse_crs
+from mcsam_d2.geo.shapes import valid
 from mcsam_d2.geo.writing import geojson, geopackage
 from mcsam_d2.imagery.pictures import save_picture
 from mcsam_d2.imagery.read import read_image
@@ -38,6 +39,7 @@ class Tidying:
             raise InputError(f"--simplify is {self.simplify_px:g}. Use a distance in pixels, such as 1.")
 
     def __call__(self, shapes: np.ndarray, place: Place) -> np.ndarray:
+        shapes = valid(shapes) if self.square or self.simplify_px else shapes  # Writing does it otherwise.
         shapes = squared(shapes, place) if self.square else shapes
         return shapely.simplify(shapes, self.simplify_px) if self.simplify_px else shapes
 

@@ -10,12 +10,12 @@ from PIL import Image, ImageDraw
 
 from mcsam_d2.imagery.pictures import save_picture
 from mcsam_d2.inference.detections import Classes, Found
-from mcsam_d2.inference.draw import class_colour, label_font, paint_mask
+from mcsam_d2.inference.draw import class_colour, label_font
 from mcsam_d2.scenes.finding import Result
 from mcsam_d2.scenes.plan import Scene
 
 _MOST_SIDE_PX = 1600
-_LEAST_MASK_PX = 8  # A smaller object is a dot.
+_LEAST_OUTLINED_PX = 6  # A smaller object gets its box.
 _LINE_PX, _LEAST_WIDTH_PX, _MOST_LINES = 18, 320, 20
 
 
@@ -39,11 +39,14 @@ def previewing(
         counts.update(found.class_indices.tolist())
         boxes = np.hstack([found.boxes_xyxy[:, :2] // shrink, -(-found.boxes_xyxy[:, 2:] // shrink)]).tolist()
         for (x0, y0, x1, y1), mask, kind in zip(boxes, found.masks, found.class_indices.tolist(), strict=True):
-            if max(x1 - x0, y1 - y0) < _LEAST_MASK_PX:
+            small = mask[::shrink, ::shrink]
+            if max(small.shape) < _LEAST_OUTLINED_PX or not small.any():
                 cv2.rectangle(canvas, (x0, y0), (x1, y1), colours[kind])
             else:
-                small = cv2.resize(mask * np.uint8(255), (x1 - x0, y1 - y0), interpolation=cv2.INTER_AREA)
-                paint_mask(canvas, small > small.max() // 2, x0, y0, colours[kind])
+                rings = cv2.findContours(
+                    small.astype(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE, offset=(x0, y0)
+                )
+                cv2.polylines(canvas, rings[0], True, colours[kind])
         yield found
     lines = [(f"{classes[kind][1]}: {count:,}", colours[kind]) for kind, count in counts.most_common(_MOST_LINES)]
     save_picture(_captioned(canvas, lines or [("Nothing found", (255, 255, 255))]), path)
