@@ -23,4 +23,4 @@ demo: env
 		MODEL.WEIGHTS sar-ships SOLVER.MAX_ITER 60 SOLVER.BASE_LR 0.001
 	$(PYTHON) demo.py --config-file configs/demo.yaml --input output/demo/data/val --output output/demo/pictures
 	$(IN_ENV) .conda/bin/mcsam predict output/demo/data/scene.tif --model output/demo/run --output output/demo/ships.gpkg
-	@echo "The scene's ships are in output/demo/ships.gpkg and ships.preview.png; more pictures in output/demo/pictures"
+	@echo "The scene's ships are in output/demo/ships.gpkg and ships.gpkg.png; more pictures in output/demo/pictures"

@@ -1,10 +1,14 @@
-"""Writing files so that a failure never damages an earlier one."""
+"""Users' paths, and writing files so that a failure never damages an earlier one."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+
+def user_path(text: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(text))  # noqa: PTH111, pathlib raises for an unknown user.
 
 
 @contextmanager

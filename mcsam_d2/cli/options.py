@@ -1,7 +1,6 @@
 """Flags that several commands share."""
 
 import argparse
-import os
 from pathlib import Path
 
 from mcsam_d2.errors import InputError
@@ -82,7 +81,3 @@ def band_list(text: str) -> tuple[int, ...]:
 
 def pixel_pairs_of(args: argparse.Namespace) -> list[str]:
     return pixel_pairs(scale=args.scale, bands=args.bands, decibels=args.decibels, nodata=args.nodata)
-
-
-def user_path(text: str) -> Path:
-    return Path(os.path.expanduser(text))  # noqa: PTH111, pathlib raises for an unknown user.

@@ -6,7 +6,8 @@ from contextlib import ExitStack
 from functools import partial
 
 from mcsam_d2 import load, models
-from mcsam_d2.cli.options import add_opts_argument, add_pixel_arguments, pixel_pairs_of, user_path
+from mcsam_d2.cli.options import add_opts_argument, add_pixel_arguments, pixel_pairs_of
+from mcsam_d2.files import user_path
 
 _OF_THE_PREDICTION = ("threshold", "area", "tile", "overlap", "simplify", "square", "preview", "overwrite")
 

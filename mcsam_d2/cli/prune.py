@@ -4,8 +4,9 @@ import argparse
 from typing import Any
 
 from mcsam_d2.cli.common import add_json_argument, reporting
-from mcsam_d2.cli.options import add_division_arguments, add_opts_argument, data_of, user_path, val_images_of, val_of
+from mcsam_d2.cli.options import add_division_arguments, add_opts_argument, data_of, val_images_of, val_of
 from mcsam_d2.errors import InputError, some
+from mcsam_d2.files import user_path
 
 _HEADINGS = {
     "parameters": "Parameters",

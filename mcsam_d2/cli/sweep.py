@@ -11,8 +11,9 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from mcsam_d2.cli.common import add_json_argument, reporting
-from mcsam_d2.cli.options import add_opts_argument, user_path
+from mcsam_d2.cli.options import add_opts_argument
 from mcsam_d2.errors import InputError, some
+from mcsam_d2.files import user_path
 
 if TYPE_CHECKING:
     from mcsam_d2.engine.sweep import Trial

@@ -11,11 +11,11 @@ from mcsam_d2.cli.options import (
     add_pixel_arguments,
     data_of,
     pixel_pairs_of,
-    user_path,
     val_images_of,
     val_of,
 )
 from mcsam_d2.errors import InputError
+from mcsam_d2.files import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -55,7 +55,7 @@ def apart_from(train: Dataset, test_sets: Sequence[Dataset]) -> Dataset:
             if not len(survey.objects):
                 raise InputError(
                     f"The validation ground on {test.survey.path} covers every training object. "
-                    "Give it a --val-area of its own, or leave out --val."
+                    "Give a --val-area that leaves some."
                 )
     return train if survey is None or survey is train.survey else Dataset.of(survey, train.name)
 

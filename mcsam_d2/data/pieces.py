@@ -15,7 +15,7 @@ from mcsam_d2.modeling.masks import trim
 IGNORED = -1  # In place of a class: neither an object nor background.
 UNLABELLED = -2  # The same, for ground of any shape, which its box would not describe.
 _LEAST_VISIBLE = 0.4  # The share of an object that a piece must show for it to count.
-_GRID_PX = 4
+_LEAST_GRID_PX, _GRID_SQUARES = 4, 64  # Each box costs time for every anchor, so a large piece has a coarser grid.
 
 
 @dataclass
@@ -118,17 +118,18 @@ class Piece:
         grounds = [patch for patch in self.patches if patch.kind == UNLABELLED]
         if not grounds:
             return []
-        rows, columns = (-(-side // _GRID_PX) for side in self.pixels.shape[:2])
-        mask = np.zeros((rows * _GRID_PX, columns * _GRID_PX), np.uint8)
+        grid_px = max(_LEAST_GRID_PX, max(self.pixels.shape) // _GRID_SQUARES)
+        rows, columns = (-(-side // grid_px) for side in self.pixels.shape[:2])
+        mask = np.zeros((rows * grid_px, columns * grid_px), np.uint8)
         for patch in grounds:
             mask[patch.y : patch.y + patch.mask.shape[0], patch.x : patch.x + patch.mask.shape[1]] |= patch.mask
-        squares = mask.reshape(rows, _GRID_PX, columns, _GRID_PX).any(1).any(2)
+        squares = mask.reshape(rows, grid_px, columns, grid_px).any(1).any(2)
         boxes, tops = [], dict[tuple[int, ...], int]()  # The row in which each run began.
         for y, row in enumerate([*squares, np.zeros(columns, bool)]):
             runs = set(map(tuple, np.flatnonzero(np.diff(row, prepend=False, append=False)).reshape(-1, 2).tolist()))
             boxes += [(run[0], tops.pop(run), run[1], y) for run in sorted(tops.keys() - runs)]
             tops |= dict.fromkeys(runs - tops.keys(), y)
-        return (np.reshape(boxes, (-1, 4)) * _GRID_PX + (-0.5, -0.5, 0.5, 0.5)).tolist()  # With their edges.
+        return (np.reshape(boxes, (-1, 4)) * grid_px + (-0.5, -0.5, 0.5, 0.5)).tolist()  # With their edges.
 
     def paste(self, piece: "Piece", x: int, y: int) -> None:
         self.pixels[y : y + piece.pixels.shape[0], x : x + piece.pixels.shape[1]] = piece.pixels

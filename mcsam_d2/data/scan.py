@@ -57,10 +57,9 @@ def _scan_file(scan: Scan, settings: PixelSettings, records: list[dict]) -> None
         height, width = image_size(path)
         for record in records:
             _check_size(path, record, height, width)
-        if height * width > MOST_PIXELS or scan.dataset.survey:  # Read only in windows, so it is known by its path.
+        if height * width > MOST_PIXELS:  # Usable only in windows, so it is known by its path.
             for record in records:
-                if not read_record(record, settings).any() and objects(record):
-                    scan.warnings.append(_blank(path, f"The window {record['window']}"))
+                read_record(record, settings)
             scan.files[path.resolve()].append(records)
             return
         pixels = read_image(path, settings)
@@ -69,14 +68,10 @@ def _scan_file(scan: Scan, settings: PixelSettings, records: list[dict]) -> None
         return
     labelled = any(map(objects, records))
     if labelled and not pixels.any():
-        scan.warnings.append(_blank(path, "The image"))
+        cause = "The image has objects, yet all of it is black, transparent or without data."
+        scan.warnings.append(Problem(str(path), cause, "Check its bands, its alpha band and its nodata value."))
     if labelled or pixels.min() != pixels.max():  # Blank tiles are alike without being copies.
         scan.files[height, width, hashlib.sha256(pixels.data).digest()].append(records)
-
-
-def _blank(path: Path, part: str) -> Problem:
-    cause = f"{part} has objects, yet all of it is black, transparent or without data."
-    return Problem(str(path), cause, "Check its bands, its alpha band and its nodata value.")
 
 
 def _check_size(path: Path, record: dict, height: int, width: int) -> None:
@@ -92,7 +87,7 @@ def _check_size(path: Path, record: dict, height: int, width: int) -> None:
 
 def shared_images(first: Scan, second: Scan) -> list[Problem]:
     """One for each file of `second` that has the same pixels as one of `first`."""
-    if first.dataset.survey and second.dataset.survey:  # Training is kept off validation ground.
+    if first.dataset.survey and first.dataset.survey.hidden and second.dataset.survey:  # Training is kept off it.
         return []
     problems = []
     for content in first.files.keys() & second.files.keys():

@@ -1,13 +1,13 @@
 """From the names that users give for a model or a config to their files."""
 
 import logging
-import os
 from importlib import resources
 from pathlib import Path
 
 from mcsam_d2 import models
 from mcsam_d2.engine.checkpoints import checkpoint_paths
 from mcsam_d2.errors import InputError
+from mcsam_d2.files import user_path
 from mcsam_d2.inference.model_file import FILE_NAME
 
 logger = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ def find_model(name: str) -> Path:
         if Path(name, FILE_NAME).exists():
             logger.warning("Using the shipped model %s. For the folder of that name, write ./%s", name, name)
         return models.FOLDER / f"{name}.safetensors"
-    path = Path(os.path.expanduser(name))  # noqa: PTH111, pathlib raises for an unknown user.
+    path = user_path(name)
     if not path.exists():
         raise InputError(
             f"The model {name} does not exist. Name a .safetensors file, a training folder, "

@@ -1,7 +1,8 @@
 """Score whole objects on a survey's ground: tiles are stitched first, as in `mcsam predict`."""
 
+import logging
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 import shapely
@@ -23,6 +24,8 @@ from mcsam_d2.scenes.objects import mostly_in, objects_of
 from mcsam_d2.scenes.outputs import Tidying, write_vectors
 from mcsam_d2.scenes.plan import TileModel, Tiling, plan_scene
 
+logger = logging.getLogger(__name__)
+
 
 def score_on_scene(model: TileModel, dataset: Dataset, protocol: Protocol, folder: Path | None) -> Scores:
     survey = dataset.survey
@@ -43,9 +46,14 @@ def score_polygons(file: str, dataset: Dataset, protocol: Protocol) -> Scores:
     assert survey
     if file.lower().endswith(".json"):
         raise InputError(f"{file}: a raster with --labels is scored from polygons. Predict into a .gpkg or a .geojson.")
-    layer = read_layer(file)
+    layer = read_layer(file, ("class", "score", "scene"))
     shapes, names = in_pixels(layer, survey.place, survey.path), classes_of(layer, "")
-    if len(shapes) and shapely.is_empty(shapes).all():
+    scenes = [PurePosixPath(str(cell)).name for cell in layer.column("scene") or ()]
+    if survey.path.name in scenes:  # Another date of the same ground would count as false alarms.
+        shapes[np.array(scenes) != survey.path.name] = shapely.Polygon()
+    elif scenes:
+        logger.warning("%s has no polygon from %s. Scoring those of %s.", file, survey.path.name, some({*scenes}))
+    elif len(shapes) and shapely.is_empty(shapes).all():
         raise missed(layer, survey.place, survey.path)
     scores = layer.column("score") or [None] * len(names)
     if not all(type(cell) in (int, float) and np.isfinite(cell) for cell in scores):

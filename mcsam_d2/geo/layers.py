@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,6 +16,7 @@ import pyproj
 import shapely
 
 from mcsam_d2.errors import InputError, some
+from mcsam_d2.files import user_path
 from mcsam_d2.geo.place import DEGREES, parse_crs
 from mcsam_d2.geo.shapes import valid
 from mcsam_d2.labels.files import read_json
@@ -23,7 +25,7 @@ from mcsam_d2.labels.files import read_json
 _FIRST_BYTES = {".gpkg": b"SQLite format 3\0", ".shp": b"\0\0\x27\x0a"}
 _SHAPEFILE_PARTS = (".shp", ".shx", ".dbf", ".prj", ".cpg")
 _EXPORT = "Export it again from your GIS."
-_FAULTS = (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError, shapely.errors.ShapelyError, UnicodeError)
+_FAULTS = (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError, shapely.errors.ShapelyError)
 
 
 @dataclass
@@ -31,7 +33,8 @@ class Layer:
     name: str  # For messages.
     shapes: np.ndarray  # Valid. Empty for a feature that is no polygon.
     crs: str  # Empty if the file has none.
-    columns: dict[str, list]  # With None for an empty cell.
+    columns: dict[str, list]  # Those that were not asked for may be empty. None is an empty cell.
+    numbers: Sequence[int] = ()  # For messages: the features' ids in a GIS, or their places from 1 in GeoJSON.
 
     def column(self, name: str) -> list | None:
         """GIS tools ignore the case of a column's name."""
@@ -44,24 +47,24 @@ def split_layer(text: str) -> tuple[Path, str]:
     file, mark, layer = text, "", ""
     if (place := text.lower().rfind(".gpkg:")) >= 0:
         file, mark, layer = text[:place], text[place : place + 5], text[place + 6 :]
-    return Path(os.path.abspath(os.path.expanduser(file + mark))), layer  # noqa: PTH100, PTH111
+    return Path(os.path.abspath(user_path(file + mark))), layer  # noqa: PTH100
 
 
-def read_layer(text: str) -> Layer:
-    path, layer = split_layer(text)
+def read_layer(text: str, columns: Sequence[str] = ()) -> Layer:
+    path, name = split_layer(text)
     if not path.is_file():
         raise InputError(f"{text} does not exist. Check the path.")
     if path.suffix.lower() in (".geojson", ".json"):
-        shapes, crs, columns = _read_geojson(path)
+        layer = _read_geojson(path)
     elif path.suffix.lower() in _FIRST_BYTES:
-        shapes, crs, columns = _read_with_gdal(path, layer)
+        layer = _read_with_gdal(path, name, {column.casefold() for column in columns})
     else:
         remedy = "Unpack it." if path.suffix.lower() == ".zip" else "Export it as one of those."
         raise InputError(f"{text} is not a GeoPackage (.gpkg), GeoJSON (.geojson) or a Shapefile (.shp). {remedy}")
-    shapes[shapely.is_missing(shapes)] = shapely.Polygon()
+    shapes = np.where(shapely.is_missing(layer.shapes), shapely.Polygon(), layer.shapes)
     if not np.isfinite(shapely.get_coordinates(shapes)).all():
         raise InputError(f"{text} has a point that is not a number. Mend or delete its feature.")
-    return Layer(text, valid(shapely.force_2d(shapes)), crs, columns)
+    return replace(layer, name=text, shapes=valid(shapely.force_2d(shapes)))
 
 
 class _Feature(msgspec.Struct):
@@ -76,7 +79,7 @@ class _GeoJson(_Feature):
     crs: dict | None = None
 
 
-def _read_geojson(path: Path) -> tuple[np.ndarray, str, dict[str, list]]:
+def _read_geojson(path: Path) -> Layer:
     """Not with GDAL, which would fetch a CRS that is given as a link."""
     content = read_json(path, _GeoJson, "GeoJSON", _EXPORT)
     if not content.type:
@@ -86,52 +89,61 @@ def _read_geojson(path: Path) -> tuple[np.ndarray, str, dict[str, list]]:
     shapes = np.empty(len(features), object)
     for index, feature in enumerate(features):
         try:
-            shapes[index] = feature.geometry and shapely.geometry.shape(feature.geometry)
+            shapes[index] = shapely.geometry.shape(feature.geometry) if feature.geometry else None
         except (ValueError, TypeError, LookupError, AttributeError, shapely.errors.ShapelyError) as error:
             cause = f"its geometry is damaged ({error})"
             raise InputError(f"{path}, feature {index + 1}: {cause}. Mend or delete it.") from error
     rows = [feature.properties if isinstance(feature.properties, dict) else {} for feature in features]
     columns = {key: [row.get(key) for row in rows] for key in dict.fromkeys(key for row in rows for key in row)}
-    if not content.crs:
-        return shapes, DEGREES, columns
     try:
-        named = content.crs["properties"]
-        return shapes, parse_crs(str(named.get("name") or named["code"])).to_wkt(), columns
+        named = content.crs["properties"] if content.crs else None
+        crs = DEGREES if named is None else parse_crs(str(named.get("name") or named["code"])).to_wkt()
+        return Layer(str(path), shapes, crs, columns, range(1, len(shapes) + 1))
     except (pyproj.exceptions.CRSError, KeyError, AttributeError) as error:
         raise InputError(f"{path} has no usable CRS: it says {content.crs}. Export it as a GeoPackage.") from error
 
 
-def _read_with_gdal(path: Path, layer: str) -> tuple[np.ndarray, str, dict[str, list]]:
+def _read_with_gdal(path: Path, layer: str, wanted: set[str]) -> Layer:
     suffix = path.suffix.lower()
     with path.open("rb") as file:
         if not file.read(16).startswith(_FIRST_BYTES[suffix]):
             raise InputError(f"{path} is damaged, or not the format that its name says. {_EXPORT}")
-    parts = {suffix: path}
+    parts, encoding = {suffix: path}, None
     if suffix == ".shp":
         parts = {file.suffix.lower(): file for file in path.parent.iterdir() if file.stem == path.stem}
         if lost := [f"{path.stem}{part}" for part in _SHAPEFILE_PARTS[:3] if part not in parts]:
             raise InputError(f"{path} lacks {some(lost)}. Keep all of a Shapefile's files together.")
+        with parts[".dbf"].open("rb") as file:  # With no encoding named, Latin-1 would garble names without a word.
+            encoding = None if ".cpg" in parts or any(file.read(30)[29:]) else "utf-8"
     with TemporaryDirectory() as view, warnings.catch_warnings():  # pyogrio misreads a path with a "!" or a ";".
         warnings.simplefilter("ignore")  # Such as that M values are dropped.
         for part in parts.keys() & {*_SHAPEFILE_PARTS, ".gpkg"}:
             Path(view, f"layer{part}").symlink_to(parts[part])
         try:
             link = Path(view, f"layer{suffix}")
-            meta, _, shapes, values = pyogrio.raw.read(link, layer=_choose_layer(path, link, layer), force_2d=True)
+            options: dict[str, Any] = {"layer": layer or _only_layer(path, link), "encoding": encoding}
+            columns: dict[str, list] = {name: [] for name in pyogrio.read_info(link, **options)["fields"]}
+            options |= {"columns": [name for name in columns if name.casefold() in wanted], "force_2d": True}
+            meta, numbers, shapes, values = pyogrio.raw.read(link, return_fids=True, datetime_as_string=True, **options)
             shapes = shapely.from_wkb(shapes, on_invalid="fix")
+        except UnicodeError as error:
+            raise InputError(
+                f"{path} has text that is not UTF-8. Put back its .cpg file, or export it again."
+            ) from error
         except _FAULTS as error:
-            raise InputError(f"Cannot read {path} ({str(error).replace(view, '')}). {_EXPORT}") from error
-    cells = ([None if cell != cell else cell for cell in column.tolist()] for column in values)  # NaN is an empty one.
+            remedy = "Check the layer's name, or export it again as two-dimensional polygons."
+            raise InputError(f"Cannot read {path} ({str(error).replace(view, '')}). {remedy}") from error
+    for name, cells in zip(meta["fields"], values, strict=True):
+        columns[name] = [None if cell != cell else cell for cell in cells.tolist()]  # NaN is an empty one.
     crs = meta["crs"] if meta["crs"] and "Undefined" not in meta["crs"][:40] else ""  # GeoPackage's word for none.
-    return shapes, crs, dict(zip(meta["fields"], cells, strict=True))
+    return Layer(str(path), shapes, crs, columns, numbers.tolist())
 
 
-def _choose_layer(path: Path, link: Path, asked: str) -> str:
+def _only_layer(path: Path, link: Path) -> str:
     kinds = {name: kind for name, kind in pyogrio.list_layers(link) if kind}
     names = [name for name, kind in kinds.items() if not ("Point" in kind or "Line" in kind)] or list(kinds)
-    if asked in kinds or (len(names) == 1 and not asked):
-        return asked or names[0]
     if not names:
         raise InputError(f"{path} holds no layer of polygons. {_EXPORT}")
-    cause = f"has no layer {asked!r}, but" if asked else "has the layers"
-    raise InputError(f"{path} {cause} {some(names, 10)}. Name one, as in {path}:{names[0]}")
+    if names[1:]:
+        raise InputError(f"{path} has the layers {some(names, 10)}. Name one, as in {path}:{names[0]}")
+    return names[0]

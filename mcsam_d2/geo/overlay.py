@@ -12,6 +12,7 @@ from mcsam_d2.geo.shapes import Shape, only_polygons, polygonal, valid
 
 _SET_CRS = "Set its true CRS in your GIS, and export it as a GeoPackage."
 _PIECES = 64  # A straight edge in one CRS is curved in another, so an outline is cut into at least so many.
+_GRID = 9
 
 
 def in_pixels(layer: Layer, place: Place, scene: Path) -> np.ndarray:
@@ -43,7 +44,7 @@ def missed(layer: Layer, place: Place, scene: Path) -> InputError:
             f"{layer.name} misses {scene}, which has no georeferencing: the polygons lie at {theirs}, and must be in "
             "its pixels. Georeference the image, or draw on it as it is."
         )
-    ours = _extent(shapely.bounds(shapely.transform(place.frame, place.to_map)), place.crs)
+    ours = _extent(shapely.multipoints(_grid(place)).bounds, place.crs)
     return InputError(
         f"{layer.name} misses {scene}: the polygons lie at {theirs}, and the raster at {ours}. "
         "Check that the files belong together, and that each has its true CRS."
@@ -56,7 +57,7 @@ def _extent(bounds: np.ndarray, crs: str) -> str:
 
 def _projected(layer: Layer, place: Place, scene: Path) -> np.ndarray:
     if not layer.crs:
-        lacks = " (its .prj file is missing)" * layer.name.lower().endswith(".shp")
+        lacks = " (its .prj file is missing or damaged)" * layer.name.lower().endswith(".shp")
         raise InputError(f"{layer.name} has no CRS{lacks}, so it cannot be laid over {scene}. {_SET_CRS}")
     crs, shapes = parse_crs(layer.crs), layer.shapes
     if crs.is_geographic and (np.abs(shapely.get_coordinates(shapes)) > (720, 90.001)).any():
@@ -64,53 +65,46 @@ def _projected(layer: Layer, place: Place, scene: Path) -> np.ndarray:
             f"{layer.name} has no usable CRS: it claims longitude and latitude, as GeoJSON does unless it says "
             f"otherwise, but its polygons lie at {_extent(shapely.total_bounds(shapes), '')}. {_SET_CRS}"
         )
-    if crs.equals(parse_crs(place.crs), ignore_axis_order=True) and not crs.is_geographic:
-        outline = shapely.transform(shapely.segmentize(place.frame, place.frame.length / _PIECES), place.to_map)
-        return _to_pixels(_clipped(shapes, outline.envelope.buffer(outline.length / 100).envelope), place, "")
-    degrees = crs.geodetic_crs.to_wkt() if crs.geodetic_crs else ""
-    if not (degrees and transformer(place.crs, degrees)):
+    if not transformer(layer.crs, place.crs):
         raise InputError(
             f"{layer.name} has no usable CRS: {crs.name} cannot be converted to {parse_crs(place.crs).name}. {_SET_CRS}"
         )
-    if not crs.is_geographic:
-        shapes = shapely.transform(_in_pieces(shapes), lambda points: reproject(points, layer.crs, degrees))
-        shapes = _unwrapped(shapes)
-    return _to_pixels(_clipped(shapes, _surroundings(place, degrees)), place, degrees)
-
-
-def _unwrapped(shapes: np.ndarray) -> np.ndarray:
-    """Those on the antimeridian run on past 180 degrees. Those that could not be converted become empty."""
-    shapes[~np.isfinite(shapely.bounds(shapes)).all(1)] = shapely.Polygon()
-    west, _, east, _ = shapely.bounds(shapes).T
-    for index in np.flatnonzero(east - west > 180):
-        points = shapely.get_coordinates(shapes[index])
-        points[:, 0] = np.unwrap(points[:, 0], period=360)
-        shapes[index] = shapely.set_coordinates(shapes[index], points)
+    # Far from the scene, its projection gives nonsense.
+    near_by = _clipped(shapes, (_degrees_round if crs.is_geographic else _boxes_round)(place, layer.crs))
+    shapes = shapely.segmentize(near_by, np.maximum(shapely.length(near_by) / _PIECES, 1e-9))
+    points, owners = shapely.get_coordinates(shapes, return_index=True)
+    with np.errstate(invalid="ignore"):  # Rounding puts an outline that was traced along pixel edges back on them.
+        points = place.to_pixels(reproject(points, layer.crs, place.crs)).round(4)
+    lost = np.unique(owners[~np.isfinite(points).all(1)])
+    shapes = shapely.set_coordinates(shapes, np.nan_to_num(points))
+    shapes[lost] = shapely.Polygon()
     return valid(shapes)
 
 
-def _surroundings(place: Place, degrees: str) -> Shape:
-    """Boxes of longitude and latitude round the scene. Far from it, its projection gives nonsense."""
-    outline = shapely.transform(shapely.segmentize(place.frame, place.frame.length / _PIECES), place.to_map)
-    way = transformer(place.crs, degrees)
+def _grid(place: Place) -> np.ndarray:
+    """Points all over the scene, row by row, on its map."""
+    xs, ys = (np.linspace(0, side, _GRID) for side in place.size_hw[::-1])
+    return place.to_map(np.stack(np.meshgrid(xs, ys), 2).reshape(-1, 2))
+
+
+def _degrees_round(place: Place, crs: str) -> Shape:
+    points, way = _grid(place), transformer(place.crs, crs)
     assert way is not None
-    west, south, east, north = way.transform_bounds(*outline.bounds)
+    west, south, east, north = way.transform_bounds(*points.min(0), *points.max(0))
     east += 360 * (east < west)
     rim = 0.01 * max(east - west, north - south) * (east - west < 350)
     boxes = [shapely.box(west - rim + turn, south - rim, east + rim + turn, north + rim) for turn in (-360, 0, 360)]
     return shapely.union_all(boxes)
 
 
-def _in_pieces(shapes: np.ndarray) -> np.ndarray:
-    return shapely.segmentize(shapes, np.maximum(shapely.length(shapes) / _PIECES, 1e-9))
-
-
-def _to_pixels(shapes: np.ndarray, place: Place, crs: str) -> np.ndarray:
-    def convert(points: np.ndarray) -> np.ndarray:
-        return place.to_pixels(reproject(points, crs, place.crs) if crs else points)
-
-    # Rounding puts an outline that was traced along pixel edges back on them.
-    return valid(shapely.transform(_in_pieces(shapes), lambda points: convert(points).round(4)))
+def _boxes_round(place: Place, crs: str) -> Shape:
+    """One round each point of a grid. They stay small where the scene lies on a cut of the projection."""
+    points = reproject(_grid(place), place.crs, crs)
+    points[~np.isfinite(points).all(1)] = np.nan
+    grid = np.pad((points @ (1, 1j)).reshape(_GRID, -1), 1, constant_values=np.nan)
+    gaps = [[np.abs(grid - np.roll(grid, step, axis))[1:-1, 1:-1] for step in (1, -1)] for axis in (0, 1)]
+    reach = np.fmax(*(np.fmin(*pair) for pair in gaps)).reshape(-1, 1)
+    return shapely.union_all(shapely.box(*np.hstack([points - reach, points + reach]).T))  # NaN gives no box.
 
 
 def _clipped(shapes: np.ndarray, region: Shape) -> np.ndarray:

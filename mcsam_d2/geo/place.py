@@ -102,6 +102,8 @@ def parse_crs(crs: str) -> pyproj.CRS:
 @lru_cache(256)
 def transformer(source: str, target: str) -> pyproj.Transformer | None:
     """None where there is no way, as from a building site's own grid."""
+    if parse_crs(source) == parse_crs(target):
+        return pyproj.Transformer.from_pipeline("+proj=noop")
     try:
         return pyproj.Transformer.from_crs(parse_crs(source), parse_crs(target), always_xy=True)
     except pyproj.exceptions.ProjError:
@@ -115,18 +117,27 @@ def reproject(points_xy: np.ndarray, source: str, target: str) -> np.ndarray:
 
 
 def read_place(path: Path) -> Place:
-    """From the file itself, a world file or an `.aux.xml`."""
+    """From the file itself, a world file with its `.prj`, or an `.aux.xml`."""
     with open_photo(path) as photo, open_raster(path) as raster, with_side_files(path, raster.source) as source:
         size_hw = photo.size_hw if photo else (raster.height, raster.width)
         to_stored = _turn(photo, raster.height, raster.width) if photo and photo.is_turned else Affine.identity()
         if not source.transform.is_identity:
             if source.transform.is_degenerate or not np.isfinite(source.transform).all():
                 raise unreadable(path, "its transform gives its pixels no size", "Georeference it again.")
-            return Place(size_hw, source.transform @ to_stored, source.crs.to_wkt() if source.crs else "")
+            return Place(size_hw, source.transform @ to_stored, source.crs.to_wkt() if source.crs else _prj(path))
         points, crs = source.gcps
         if not points:
             return Place(size_hw)
         return Place(size_hw, None, crs.to_wkt() if crs else "", _control_points(path, points, crs, ~to_stored))
+
+
+def _prj(path: Path) -> str:
+    if not (file := path.with_suffix(".prj")).is_file():
+        return ""
+    try:
+        return pyproj.CRS.from_wkt(file.read_text("utf-8-sig")).to_wkt()
+    except (pyproj.exceptions.CRSError, UnicodeError) as error:
+        raise unreadable(path, f"{file.name} holds no CRS as WKT", "Mend or remove that file.") from error
 
 
 def _turn(photo: Photo, height: int, width: int) -> Affine:

@@ -58,10 +58,10 @@ def open_raster(path: Path, settings: PixelSettings = DEFAULT) -> Iterator["Rast
         raise unreadable(path, cause) from error
 
 
-def versions(path: Path) -> tuple[tuple[str, int, int], ...]:
+def versions(path: Path, with_sources: bool = True) -> tuple[tuple[str, int, int], ...]:
     """The name, time and size of each file that bears on an image's pixels."""
     files = [path, Path(f"{path}.msk"), Path(f"{path}.aux.xml")]
-    files += _mosaic(path, _version(path))[1] if is_vrt(path) else ()
+    files += _mosaic(path, _version(path))[1] if is_vrt(path) and with_sources else ()
     return tuple(_version(file) for file in files if file.is_file())
 
 
@@ -75,11 +75,16 @@ def _mosaic(path: Path, version: object) -> tuple[bytes, tuple[Path, ...]]:
     text, sources = plain_vrt(path)
     with rasterio.Env(**_OPTIONS):
         for source in sources:
+            if Path(f"{source}.msk").is_file():  # GDAL is not shown the files beside a source.
+                remedy = "Move the mask inside, with gdal_translate --config GDAL_TIFF_INTERNAL_MASK YES."
+                raise unreadable(path, f"its source {source.name} has its mask in a .msk file", remedy)
             try:
                 _open(source, _MOSAIC_DRIVERS).close()
             except RasterioError as error:
-                cause = f"its source {source.name} is damaged, or not TIFF, JPEG 2000, PNG, JPEG, NITF or Erdas Imagine"
-                raise unreadable(path, cause, "Replace that file, or convert it with gdal_translate.") from error
+                cause = (
+                    f"its source {source.name} is not a sound TIFF, JPEG 2000, PNG, JPEG, NITF or Erdas Imagine file"
+                )
+                raise unreadable(path, cause, "Build the mosaic from such files.") from error
     return text, sources
 
 
@@ -132,6 +137,11 @@ class Raster:
             self._palette = np.array([*entries, (0, 0, 0, 0)], np.uint8)  # The last serves values without an entry.
             own = [1, 2, 3]
         self._bands = settings.choose_bands(path, source.count if self._palette is None else 3, own)
+        types = {source.dtypes[band - 1] for band in (self._bands if self._palette is None else [1])}
+        if len(types) > 1:
+            remedy = "Choose bands of one type with --bands, or convert it with gdal_translate -ot."
+            raise unreadable(path, f"its bands mix {' and '.join(sorted(types))}", remedy)
+        self._is_8_bit = types == {"uint8"}
         # GDAL marks the fourth of four 8-bit bands as alpha by default. One that is chosen is data.
         alphas = [band for band, kind in enumerate(kinds, 1) if kind == ColorInterp.alpha and band not in self._bands]
         self._alpha = alphas[0] if alphas else None
@@ -143,15 +153,14 @@ class Raster:
         area = ((y, y + height), (x, x + width))
         covers = []  # Each is 0 where there is no data.
         if self._palette is None:
-            data = self.source.read(self._bands + ([self._alpha] if self._alpha else []), window=area)
-            covers += list(data[len(self._bands) :])
-            data, nodata = np.moveaxis(data[: len(self._bands)], 0, 2), self._nodata
+            data, nodata = np.moveaxis(self.source.read(self._bands, window=area), 0, 2), self._nodata
         else:
             numbers = self.source.read([1], window=area)[0]
             data, nodata = self._palette.take(numbers, axis=0, mode="clip"), ()
             covers += [data[..., 3], ~np.isin(numbers, self._nodata)]
-            covers += list(self.source.read([self._alpha], window=area)) if self._alpha else []
             data = data[..., np.subtract(self._bands, 1)]
+        if self._alpha:
+            covers += list(self.source.read([self._alpha], window=area))
         if self._has_inner_mask:
             covers += list(self.source.read_masks([1], window=area))
         if self._mask:
@@ -162,7 +171,7 @@ class Raster:
         """The scene's one stretch, in bounded memory. Pass `whole` if it has been read already."""
         if self._palette is not None:
             return Stretch()
-        if self.source.dtypes[0] == "uint8":
+        if self._is_8_bit:
             return Stretch(white=2 ** int(self.source.tags(1, "IMAGE_STRUCTURE").get("NBITS", 8)) - 1)
         stride = sample_stride(self.height, self.width)
         if whole:

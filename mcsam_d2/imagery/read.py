@@ -67,7 +67,7 @@ def read_windows(
     path: Path, settings: PixelSettings, windows: Sequence[Window], stretch: Stretch | None = None
 ) -> Generator[tuple[Values, np.ndarray], None, None]:
     """Each window's values, and its pixels under the whole scene's stretch, which the caller may have at hand."""
-    if list(windows) == [(0, 0, *image_size(path)[::-1])]:
+    if len(windows) == 1 and not any(windows[0][:2]) and windows[0][:1:-1] == image_size(path):
         whole, stretch = _read_whole(path, settings, MOST_PIXELS)
         yield whole, stretch.apply(whole)
     elif stretch := stretch or scene_stretch(path, settings):
@@ -82,7 +82,7 @@ def read_windows(
 
 def scene_stretch(path: Path, settings: PixelSettings) -> Stretch | None:
     """None if the format has to be decoded from its start."""
-    return _stretch_for_windows(path, settings, hash(versions(path)))
+    return _stretch_for_windows(path, settings, versions(path, with_sources=False))
 
 
 def read_array(array: np.ndarray, settings: PixelSettings = DEFAULT, name: object = "The array") -> np.ndarray:

@@ -5,7 +5,6 @@ import json
 import os
 import threading
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from detectron2.config import CfgNode
 from torch import nn
 
 from mcsam_d2.errors import InputError
+from mcsam_d2.files import user_path
 from mcsam_d2.geo.place import read_place
 from mcsam_d2.imagery.read import image_size, read_array, read_image
 from mcsam_d2.imagery.settings import PixelSettings
@@ -76,7 +76,7 @@ class Predictor:
 
     def _read(self, image: object) -> tuple[np.ndarray, tuple[int, int]]:
         if isinstance(image, str | os.PathLike):
-            path = Path(os.path.expanduser(image))  # noqa: PTH111, pathlib raises for an unknown user.
+            path = user_path(image)
             size_hw = image_size(path)
             working_hw = self.sizing.working_hw(*size_hw)
             if self.sizing.resolution_m and (resolution := read_place(path).resolution_m()):

@@ -9,6 +9,7 @@ from itertools import filterfalse
 from pathlib import Path
 
 from mcsam_d2.errors import InputError, some
+from mcsam_d2.files import user_path
 from mcsam_d2.imagery.pictures import is_our_picture
 from mcsam_d2.imagery.read import SUFFIXES
 from mcsam_d2.scenes.outputs import VECTOR_FORMATS
@@ -32,7 +33,7 @@ class Destination:
 
     @classmethod
     def of(cls, text: str, images: list[Path], preview: bool | None) -> "Destination":
-        path = Path(os.path.expanduser(text))  # noqa: PTH111, pathlib raises for an unknown user.
+        path = user_path(text)
         suffix = "" if text.endswith("/") or path.is_dir() else path.suffix.lower()
         if suffix not in ("", ".png", ".json", *VECTOR_FORMATS):
             formats = ".gpkg, .geojson, .json, .png, or a folder/"
@@ -43,10 +44,8 @@ class Destination:
             return cls(path, suffix, {images[0]: path} if suffix else picture_paths(images, path))
         if not (suffix in VECTOR_FORMATS if preview is None else preview):
             return cls(path, suffix, {})
-        previews = path.with_suffix(".preview")
-        return cls(
-            path, suffix, picture_paths(images, previews) if images[1:] else {images[0]: Path(f"{previews}.png")}
-        )
+        many = images[1:] and picture_paths(images, Path(f"{path}.previews"))
+        return cls(path, suffix, many or {images[0]: Path(f"{path}.png")})
 
     def check(self, inputs: list[Path], overwrite: bool) -> None:
         pictures = list(self.pictures.values())
@@ -59,7 +58,7 @@ def find_images(inputs: Sequence[str]) -> list[Path]:
     """From files, folders and globs. Each once, as an absolute path. Folders and globs leave out our pictures."""
     images = []
     for text in inputs:
-        path = Path(os.path.expanduser(text))  # noqa: PTH111, pathlib raises for an unknown user.
+        path = user_path(text)
         if path.is_file():
             images.append(path)
             continue

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from mcsam_d2.errors import InputError
+from mcsam_d2.errors import InputError, some
 from mcsam_d2.geo.layers import read_layer, split_layer
 from mcsam_d2.geo.overlay import area_in_pixels, missed
 from mcsam_d2.geo.place import Place, read_place
 from mcsam_d2.geo.shapes import Shape
 from mcsam_d2.imagery.faults import BadImage
 from mcsam_d2.imagery.raster import versions
+from mcsam_d2.imagery.read import image_size
 from mcsam_d2.imagery.sizing import MOST_WORKING_PIXELS
 from mcsam_d2.inference.detections import Classes, Found
 from mcsam_d2.inference.threshold import check_threshold
@@ -30,6 +31,15 @@ from mcsam_d2.scenes.workers import Workers, work_here
 logger = logging.getLogger(__name__)
 
 _Path = str | os.PathLike[str]
+
+
+def _place(image: Path, needed: bool) -> Place:
+    try:
+        return read_place(image)
+    except BadImage:
+        if needed:
+            raise
+        return Place(image_size(image))  # Results in pixels do not suffer from faulty georeferencing.
 
 
 class Prediction:
@@ -63,7 +73,7 @@ class Prediction:
         self._places: dict[Path, Place] = {}
         for image in self._images:
             with self._trying(image):
-                self._places[image] = read_place(image)
+                self._places[image] = _place(image, needed=bool(layer) or self._to.suffix in VECTOR_FORMATS)
                 self._inputs += [Path(file) for file, *_ in versions(image)]
         self._to.check(self._inputs, overwrite)
         self._areas: dict[Path, Shape] = {}
@@ -73,6 +83,9 @@ class Prediction:
                 self._check_format(image, place, any_on_earth)
                 if layer:
                     self._areas[image] = area_in_pixels(layer, place, image)
+        unplaced = [image.name for image, place in self._places.items() if not place.on_earth]
+        if unplaced and self._to.suffix in VECTOR_FORMATS:
+            logger.info("No place on Earth is known for %s, so there are no sizes in metres.", some(unplaced))
         if layer and all(shape.is_empty for shape in self._areas.values()):
             first = next(iter(self._areas))
             raise missed(layer, self._places[first], first)
@@ -102,8 +115,6 @@ class Prediction:
             raise InputError(f"{image} has more pixels than COCO's masks hold, {MOST_COCO_PIXELS:,}. Use .gpkg.")
         if self._to.suffix == ".geojson" and not place.on_earth and (any_on_earth or not place.in_pixels):
             raise InputError(f"{image} has no CRS that gives longitude and latitude, as this GeoJSON needs. Use .gpkg.")
-        if self._to.suffix in VECTOR_FORMATS and place.in_pixels and len(self._images) == 1:
-            logger.info("%s has no transform or control points, so the polygons are in its pixels.", image)
 
     def _plan(self, model: TileModel) -> list[Scene]:
         threshold, scenes = model.threshold if self._threshold is None else self._threshold, []

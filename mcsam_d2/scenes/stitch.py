@@ -17,6 +17,7 @@ from mcsam_d2.inference.detections import Found
 from mcsam_d2.scenes.tiles import Box, Tile
 
 _SAME_IOU = 0.5
+_OTHER_CLASS = 0.7  # Tiles may differ on an object's class, but a view of the same class goes first.
 _EARLIER = ((0, -1), (-1, -1), (-1, 0), (-1, 1))  # A tile's neighbours that come before it, as rows and columns.
 
 
@@ -72,8 +73,8 @@ def _link(ours: list[_View], theirs: list[_View]) -> None:
     if not (ours and theirs):
         return
     both_see = _shared(ours[0].tile.box, theirs[0].tile.box)
-    a, b = (np.array([(*view.box, view.kind) for view in views]) for views in (ours, theirs))
-    near = ((a[:, None, :2] < b[:, 2:4]) & (b[:, :2] < a[:, None, 2:4])).all(2) & (a[:, None, 4] == b[:, 4])
+    a, b = (np.array([view.box for view in views]) for views in (ours, theirs))
+    near = ((a[:, None, :2] < b[:, 2:]) & (b[:, :2] < a[:, None, 2:])).all(2)
     pairs = [(ours[i], theirs[j], _likeness(ours[i], theirs[j], both_see)) for i, j in np.argwhere(near).tolist()]
     best: dict[_View, float] = defaultdict(lambda: _SAME_IOU)
     for one, other, likeness in pairs:
@@ -95,10 +96,11 @@ def _likeness(one: _View, other: _View, both_see: Box) -> float:
     common, either = a & b, a | b
     if not common.any():
         return 0.0
+    weight = 1.0 if one.kind == other.kind else _OTHER_CLASS
     if np.array_equal(common, either):
-        return 1.0
+        return weight
     count, parts = cv2.connectedComponents(either.view(np.uint8))
-    return float((np.bincount(parts[common], minlength=count)[1:] / np.bincount(parts[either])[1:]).max())
+    return weight * float((np.bincount(parts[common], minlength=count)[1:] / np.bincount(parts[either])[1:]).max())
 
 
 def _settled(groups: list[list[_View]], size_hw: tuple[int, int]) -> Found:

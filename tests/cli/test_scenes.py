@@ -87,7 +87,7 @@ def test_the_model_keeps_its_ground_resolution(trained, data, sam_file, tmp_path
         model.predict(coarse)
     mcsam("predict", coarse, "--output", tmp_path / "b.gpkg", "--scale", 1, *flags)
     assert read_polygons(tmp_path / "b.gpkg")
-    assert (tmp_path / "b.preview.png").exists()
+    assert (tmp_path / "b.gpkg.png").exists()
 
 
 def test_flags_that_lack_their_partner(data, tmp_path):

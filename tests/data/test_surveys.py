@@ -22,7 +22,7 @@ from mcsam_d2.geo.place import read_place
 from mcsam_d2.imagery.read import read_record
 from mcsam_d2.imagery.settings import DEFAULT
 from mcsam_d2.labels.shapes import to_patch
-from painted import NORTH_UP, UTM, Perfect, on_map, paint, write_polygons, write_scene
+from painted import NORTH_UP, UTM, Perfect, on_map, paint, predicted, read_polygons, write_polygons, write_scene
 
 pytestmark = pytest.mark.filterwarnings("ignore:'crs' was not provided", "ignore:.*geotransform")
 BOXES = [(10, 10, 40, 30), (60, 50, 90, 80)]
@@ -118,7 +118,7 @@ def test_what_cannot_be_used_names_its_cause(scene, tmp_path):
     (tmp_path / "coco.json").write_text(json.dumps({"images": []}))
     cases = {
         two: "has the layers .*Name one",
-        f"{two}:roof": "no layer 'roof'",
+        f"{two}:roof": "'roof' could not be opened.*Check the layer's name",
         tmp_path / "absent.gpkg": "does not exist",
         tmp_path / "bare.shp": r"lacks bare\.dbf",
         tmp_path / "coco.json": "is not GeoJSON",
@@ -136,6 +136,31 @@ def test_what_cannot_be_used_names_its_cause(scene, tmp_path):
             load(scene, labels)
     with pytest.raises(InputError, match=r"no column 'type'\. It has kind"):
         load(scene, write_polygons(tmp_path / "f.gpkg", shapes, kind=["a", "b"]), column="type")
+
+
+def test_a_shapefile_without_its_code_page_and_with_a_bad_date(scene, tmp_path):
+    dates = np.array(["2020-02-28"] * 2, "datetime64[D]")
+    labels = write_polygons(tmp_path / "a.shp", on_map([SHAPES[0], SHAPES[0]]), day=dates, kind=["bâteau"] * 2)
+    labels.with_suffix(".cpg").unlink()
+    table = labels.with_suffix(".dbf")
+    table.write_bytes(table.read_bytes().replace(b"20200228", b"20200230"))
+    dataset = load(scene, labels, column="kind")
+    assert dataset.class_names == ["bâteau"]
+    assert dataset.problems[0].cause.endswith("feature 1.")  # A GIS counts a Shapefile's from 0.
+    table.write_bytes(table.read_bytes().replace("â".encode(), b"\xe2 "))
+    with pytest.raises(InputError, match=r"Put back its \.cpg"):
+        load(scene, labels, column="kind")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_harbour_in_a_corner_leaves_open_sea_on_both_sides(seed, tmp_path):
+    corners = np.random.default_rng(seed).permutation(np.indices((10, 10)).reshape(2, -1).T)[:40] * 12
+    labels = write_polygons(tmp_path / "a.gpkg", on_map(shapely.box(*corners.T, *(corners + 8).T)))
+    data = divide_data(
+        f"{write_scene(tmp_path / 'a.tif', paint((900, 900)))}?labels={labels}&area=all", "", None, "", DEFAULT
+    )
+    assert 0.1 <= data.val.survey.ground.area / 900**2 <= 0.25
+    assert 4 <= len(data.val.survey.objects) <= 12
 
 
 def test_each_object_is_whole_in_one_window_and_shown_in_the_others(town):
@@ -161,8 +186,11 @@ def test_no_pixel_is_both_seen_in_training_and_scored(town):
     assert np.array_equal(seen, ~scored)
 
 
-def test_validation_on_another_raster_of_the_same_ground_is_kept_from_training(town, tmp_path):
-    later = write_scene(tmp_path / "later.tif", paint((100, 450)), NORTH_UP @ Affine(2, 0, 0, 0, 2, 700))
+@pytest.mark.parametrize("crs", [UTM, None])
+def test_validation_on_another_raster_of_the_same_ground_is_kept_from_training(crs, town, tmp_path):
+    write_scene(tmp_path / "town.tif", paint((900, 900)), crs=crs)
+    write_polygons(tmp_path / "town.gpkg", [feature["shape"] for feature in read_polygons(tmp_path / "town.gpkg")], crs)
+    later = write_scene(tmp_path / "later.tif", paint((100, 450)), NORTH_UP @ Affine(2, 0, 0, 0, 2, 700), crs)
     data = divide_data(f"{town}&area=all", "", f"{later}?{town.split('?')[1]}&area=all", "", DEFAULT)
     assert (len(data.train.survey.objects), len(data.val.survey.objects)) == (71, 10)
     with pytest.raises(InputError, match="covers every training object"):
@@ -201,6 +229,14 @@ def test_a_perfect_model_scores_100_on_whole_objects_inside_the_area(town, tmp_p
     assert len(scores.found) == len(scores.truth) == 54
     again = score_polygons(str(tmp_path / "predictions.gpkg"), dataset, PROTOCOLS["scene"])
     assert json.dumps(again.as_dict()) == json.dumps(scores.as_dict())
+
+
+def test_another_date_in_the_same_file_is_not_scored(town, tmp_path):
+    predicted(
+        [tmp_path / "town.tif", write_scene(tmp_path / "later.tif", paint((900, 900), GRID))], tmp_path / "a.gpkg"
+    )
+    scores = score_polygons(str(tmp_path / "a.gpkg"), load_dataset(f"{town}&area=all"), PROTOCOLS["scene"])
+    assert len(scores.found) == 81
 
 
 def test_a_detection_that_is_a_little_off_still_meets_its_object(town, tmp_path):

@@ -109,7 +109,10 @@ def test_a_world_file_places_the_stored_pixels(orientation, tmp_path):
     exif[0x112] = orientation
     Image.fromarray(paint((60, 70), [BOX])).save(tmp_path / "a.png", exif=exif)
     (tmp_path / "a.pgw").write_text("2\n0\n0\n-2\n500001\n4999999\n")
-    assert same(predicted(tmp_path / "a.png", tmp_path / "out.gpkg", tile=32), on_map([shapely.box(*BOX)]))
+    (tmp_path / "a.prj").write_text(pyproj.CRS(UTM).to_wkt("WKT1_ESRI"))
+    found = predicted(tmp_path / "a.png", tmp_path / "out.gpkg", tile=32)
+    assert same(found, on_map([shapely.box(*BOX)]))
+    assert found[0]["crs"] == UTM
 
 
 def test_each_crs_gets_a_layer_and_geojson_takes_no_pixels_among_degrees(tmp_path):

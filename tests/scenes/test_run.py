@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 import shapely
 from PIL import Image
 from pycocotools import mask as coco_mask
+from rasterio.control import GroundControlPoint
 from rasterio.transform import Affine
 
 from helpers import ROOT
@@ -93,6 +95,26 @@ def test_an_area_in_another_crs_limits_the_tiles_and_keeps_objects_whole(scene, 
         predicted(scene, world, area=world)
 
 
+def test_a_projected_area_round_the_world_or_a_pole(scene, tmp_path):
+    to_mercator = pyproj.Transformer.from_crs(UTM, 3857, always_xy=True).transform
+    island = shapely.transform(SHAPES[0].buffer(9), to_mercator, interleaved=False)
+    ocean = shapely.box(-20_037_508, -1e7, 20_037_508, 1e7).difference(island)
+    area = write_polygons(tmp_path / "ocean.gpkg", [ocean], "EPSG:3857")
+    assert same(predicted(scene, tmp_path / "out.gpkg", area=area), SHAPES[1:])
+    polar = write_scene(tmp_path / "a.tif", paint((120, 200), BOXES), Affine(9, 0, -400, 0, -9, 200), "EPSG:3031")
+    for crs, bounds in {"EPSG:3976": (-2e6, -2e6, 2e6, 2e6), "EPSG:4326": (-180, -90, 180, -60)}.items():
+        area = write_polygons(tmp_path / f"{crs[5:]}.gpkg", [shapely.box(*bounds)], crs)
+        assert len(predicted(polar, tmp_path / "out.gpkg", area=area)) == 3
+
+
+def test_faulty_georeferencing_stops_only_what_needs_it(tmp_path):
+    points = [GroundControlPoint(0, 0, 3, 50), GroundControlPoint(9, 9, 4, 49)]
+    scene = write_scene(tmp_path / "a.tif", paint((120, 200), BOXES), None, "EPSG:4326", gcps=points)
+    assert Prediction(scene, tmp_path / "out.json").run(Perfect()) == 3
+    with pytest.raises(InputError, match="lie on one line"):
+        Prediction(scene, tmp_path / "out.gpkg")
+
+
 @pytest.mark.parametrize(
     ("sizing", "options", "seen"),
     [
@@ -126,6 +148,14 @@ def test_a_mosaic_gives_objects_whole_across_its_sources(tmp_path):
     <VRTRasterBand dataType="Byte" band="1">{sources}</VRTRasterBand></VRTDataset>"""
     (tmp_path / "all.vrt").write_text(text)
     assert same(predicted(tmp_path / "*.vrt", tmp_path / "out.gpkg", tile=64), SHAPES)
+    band = text[text.index("<VRTRasterBand") : text.index("</VRTDataset>")]
+    more = band.replace('band="1"', 'band="2"').replace("Byte", "UInt16") + band.replace('band="1"', 'band="3"')
+    (tmp_path / "mixed.vrt").write_text(text.replace(band, band + more))
+    with pytest.raises(InputError, match="mix uint16 and uint8"):
+        predicted(tmp_path / "mixed.vrt", tmp_path / "out.gpkg")
+    (tmp_path / "0.tif.msk").touch()
+    with pytest.raises(InputError, match=r"mask in a \.msk"):
+        predicted(shutil.copy(tmp_path / "all.vrt", tmp_path / "masked.vrt"), tmp_path / "out.gpkg")
     (tmp_path / "100.tif").unlink()
     with pytest.raises(InputError, match=r"all\.vrt .*100\.tif"):
         predicted(tmp_path / "all.vrt", tmp_path / "out.gpkg")
@@ -144,7 +174,7 @@ def test_coco_results_and_pictures_of_a_tiled_scene(scene, tmp_path):
 def test_the_preview_shows_the_scene_shrunk_and_never_replaces_a_users_file(tmp_path):
     values = paint((300, 3300), [(3000, 60, 3090, 150)])
     values[:, :1500] = 90
-    scene, preview = write_scene(tmp_path / "a.tif", values), tmp_path / "out.preview.png"
+    scene, preview = write_scene(tmp_path / "a.tif", values), tmp_path / "out.gpkg.png"
     Prediction(scene, tmp_path / "out.gpkg").run(Perfect(least=100))
     picture = np.array(Image.open(preview)).astype(int)
     assert picture.shape[1] == 1100
@@ -152,8 +182,9 @@ def test_the_preview_shows_the_scene_shrunk_and_never_replaces_a_users_file(tmp_
     ys, xs = np.nonzero(np.ptp(picture[:100], axis=2) > 20)
     assert (xs.min(), ys.min(), xs.max(), ys.max()) == (1000, 20, 1029, 49)
     Image.new("L", (4, 4)).save(preview)
-    with pytest.raises(InputError, match=r"exists: .*out\.preview\.png"):
-        Prediction(scene, tmp_path / "out.geojson")
+    with pytest.raises(InputError, match=r"exists: .*out\.gpkg\.png"):
+        (tmp_path / "out.gpkg").unlink()
+        Prediction(scene, tmp_path / "out.gpkg")
 
 
 KILLED = """
@@ -181,8 +212,8 @@ def test_a_killed_run_continues_and_leaves_the_old_output_until_it_ends(scene, t
     assert output.read_text() == "mine"
     assert predicted(scene, output, model := Perfect(), tile=64, preview=True) == expected
     assert len(model.seen) == len(unbroken.seen) - 5
-    assert (tmp_path / "out.preview.png").read_bytes() == (tmp_path / "unbroken.preview.png").read_bytes()
-    assert not list(tmp_path.glob("*out.gpkg?*"))
+    assert (tmp_path / "out.gpkg.png").read_bytes() == (tmp_path / "unbroken.gpkg.png").read_bytes()
+    assert [path.name for path in tmp_path.glob("*out.gpkg?*")] == ["out.gpkg.png"]
     kill()
     assert journal.exists()
     write_scene(scene, paint((120, 200), BOXES[1:]))

@@ -113,6 +113,14 @@ def test_tiles_that_disagree_give_each_object_once(left, right, expected):
     assert sorted(map(tuple, found.boxes_xyxy[:, ::2].tolist())) == expected
 
 
+def test_tiles_that_differ_on_the_class_give_one_object():
+    def find(_, tile):
+        return Found.of([(0.9, tile.column, np.ones((9, 55 - 5 * tile.column), bool), 5 - 5 * tile.column, 3)])
+
+    found = stitched(paint((20, 100)), (60, 60), (20, 20), find)
+    assert (found.boxes_xyxy.tolist(), found.class_indices.tolist()) == ([[5, 3, 90, 12]], [0])
+
+
 @seeded
 @given(st.integers(0, 1 << 30), st.floats(0.2, 0.95))
 def test_outlines_are_valid_and_equal_gdals(seed, density):

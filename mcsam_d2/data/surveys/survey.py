@@ -19,6 +19,7 @@ from mcsam_d2.labels.records import Collector, class_name
 
 ANY_CLASS = "object"  # The one class of labels that name none.
 _RIM, _GAP = 0.5, 3.0  # Of an inferred area, in lengths of the median object.
+_MANY_PARTS = 5
 _ADD_AREA = "If they belong, extend the area."
 
 
@@ -79,12 +80,12 @@ def read_survey(source: Source) -> Survey:
     path = Path(source.raster)
     if path.is_dir():
         raise InputError(f"{path} is a folder, and --labels goes with one raster. Join several with gdalbuildvrt.")
-    place, layer = read_place(path), read_layer(source.labels)
+    place, layer = read_place(path), read_layer(source.labels, [source.class_column or "class"])
     notes = Collector(Path(layer.name))
 
     def note(cause: str, remedy: str, features: np.ndarray) -> None:
-        for number in np.flatnonzero(features) + 1:
-            notes.note((cause, remedy), notes.source, f"feature {number}")
+        for index in np.flatnonzero(features).tolist():
+            notes.note((cause, remedy), notes.source, f"feature {layer.numbers[index]}")
 
     shapes = in_pixels(layer, place, path)
     drawn, on_raster = ~shapely.is_empty(layer.shapes), ~shapely.is_empty(shapes)
@@ -107,6 +108,8 @@ def read_survey(source: Source) -> Survey:
     note("Polygons that cover no pixel are left out", "Redraw or delete them.", on_raster & ~covering)
     note("Polygons without a class are neither objects nor background", "Fill in their class.", covering & ~named)
     note("Polygons that repeat an earlier one are left out", "Delete them.", repeated)
+    split = "If each part is an object, split them with Multipart to singleparts."
+    note("Features of many parts count as one object each", split, shapely.get_num_geometries(shapes) >= _MANY_PARTS)
     notes.note_alike(class_names)
 
     used = covering & named & ~repeated
@@ -136,9 +139,11 @@ def classes_of(layer: Layer, column: str) -> list[str]:
 def as_found(layer: Layer, shapes: np.ndarray, kinds: list[int], scores: np.ndarray) -> Found:
     """A shape that covers no pixel gets a mask without any."""
     bounds = shapely.bounds(shapes)
-    for index in np.flatnonzero((bounds[:, 2:] - bounds[:, :2]).prod(1) > MOST_PIXELS / 4):
+    for index in np.flatnonzero((bounds[:, 2:] - bounds[:, :2]).prod(1) > MOST_PIXELS / 4).tolist():
         cause = f"it spans more than {MOST_PIXELS // 4:,} pixels, too many for one object"
-        raise InputError(f"{layer.name}, feature {index + 1}: {cause}. If it is the labelled area, give it as --area.")
+        raise InputError(
+            f"{layer.name}, feature {layer.numbers[index]}: {cause}. If it is the labelled area, give it as --area."
+        )
     masks = ((np.zeros((0, 0), bool), 0, 0) if shape.is_empty else mask_of(shape) for shape in shapes)
     return Found.of([(score, kind, *mask) for score, kind, mask in zip(scores, kinds, masks, strict=True)])
 
@@ -157,7 +162,8 @@ def _area(survey: Survey) -> Shape:
     if not survey.source.area:
         # An object that was not drawn has its middle outside the rim, unless drawn ones stand close on both sides.
         grown = shapely.union_all(shapely.buffer(survey.shapes, _GAP / 2 * survey.typical_px, quad_segs=4))
-        return grown.buffer((_RIM - _GAP / 2) * survey.typical_px, quad_segs=4)
+        parts = shapely.buffer(shapely.get_parts(grown), (_RIM - _GAP / 2) * survey.typical_px, quad_segs=4)
+        return shapely.MultiPolygon(list(shapely.get_parts(parts)))
     layer = read_layer(survey.source.area)
     if (area := area_in_pixels(layer, survey.place, survey.path)).is_empty:
         raise missed(layer, survey.place, survey.path)

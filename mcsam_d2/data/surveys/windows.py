@@ -45,6 +45,7 @@ def records_of(survey: Survey, layout: tuple[np.ndarray, np.ndarray] | None = No
     frames, seen = shapely.box(*windows.T), defaultdict(list)
     for window, index in shapely.STRtree(shapely.box(*boxes.T)).query(frames).T.tolist():
         seen[window].append(index)
+    ground, hidden = (shapely.STRtree(shapely.get_parts(shape)) for shape in (survey.ground, survey.hidden))
     records = []
     for number, ((x0, y0, x1, y1), frame) in enumerate(zip(windows.tolist(), frames, strict=True)):
         width, height = x1 - x0, y1 - y0
@@ -55,9 +56,7 @@ def records_of(survey: Survey, layout: tuple[np.ndarray, np.ndarray] | None = No
             mask = from_patch(survey.objects.masks[index], x - x0, y - y0, height, width)
             annotation = annotation_of(to_rle(mask, height, width), int(survey.objects.class_indices[index]))
             record["annotations" if owners[index] == number else "neighbours"].append(annotation)
-        regions = {"unlabelled": frame.difference(_near(survey.ground, frame))}
-        if survey.hidden is not None:
-            regions["hidden"] = _near(survey.hidden, frame)
+        regions = {"unlabelled": frame.difference(_within(frame, ground)), "hidden": _within(frame, hidden)}
         for key, region in regions.items():
             if not (region := only_polygons(region)).is_empty:
                 record[key] = shapely.affinity.translate(region, -x0, -y0)
@@ -65,6 +64,5 @@ def records_of(survey: Survey, layout: tuple[np.ndarray, np.ndarray] | None = No
     return records
 
 
-def _near(shape: Shape, frame: Shape) -> Shape:
-    parts = shapely.get_parts(shape)
-    return shapely.MultiPolygon(list(parts[shapely.intersects(parts, frame)])).intersection(frame)
+def _within(frame: Shape, parts: shapely.STRtree) -> Shape:
+    return shapely.MultiPolygon(list(parts.geometries[parts.query(frame)])).intersection(frame)
