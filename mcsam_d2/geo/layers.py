@@ -26,6 +26,8 @@ _FIRST_BYTES = {".gpkg": b"SQLite format 3\0", ".shp": b"\0\0\x27\x0a"}
 _SHAPEFILE_PARTS = (".shp", ".shx", ".dbf", ".prj", ".cpg")
 _EXPORT = "Export it again from your GIS."
 _FAULTS = (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError, shapely.errors.ShapelyError)
+_GEOMETRY_FAULTS = (ValueError, TypeError, LookupError, AttributeError, OverflowError, shapely.errors.ShapelyError)
+_FARTHEST = 1e50  # GEOS multiplies coordinates, which must not overflow.
 
 
 @dataclass
@@ -54,16 +56,17 @@ def read_layer(text: str, columns: Sequence[str] = ()) -> Layer:
     path, name = split_layer(text)
     if not path.is_file():
         raise InputError(f"{text} does not exist. Check the path.")
+    wanted = {column.casefold() for column in columns}
     if path.suffix.lower() in (".geojson", ".json"):
-        layer = _read_geojson(path)
+        layer = _read_geojson(path, wanted)
     elif path.suffix.lower() in _FIRST_BYTES:
-        layer = _read_with_gdal(path, name, {column.casefold() for column in columns})
+        layer = _read_with_gdal(path, name, wanted)
     else:
         remedy = "Unpack it." if path.suffix.lower() == ".zip" else "Export it as one of those."
         raise InputError(f"{text} is not a GeoPackage (.gpkg), GeoJSON (.geojson) or a Shapefile (.shp). {remedy}")
     shapes = np.where(shapely.is_missing(layer.shapes), shapely.Polygon(), layer.shapes)
-    if not np.isfinite(shapely.get_coordinates(shapes)).all():
-        raise InputError(f"{text} has a point that is not a number. Mend or delete its feature.")
+    if not (np.abs(shapely.get_coordinates(shapes)) < _FARTHEST).all():
+        raise InputError(f"{text} has a point that is not a number, or far off any map. Mend or delete its feature.")
     return replace(layer, name=text, shapes=valid(shapely.force_2d(shapes)))
 
 
@@ -79,7 +82,7 @@ class _GeoJson(_Feature):
     crs: dict | None = None
 
 
-def _read_geojson(path: Path) -> Layer:
+def _read_geojson(path: Path, wanted: set[str]) -> Layer:
     """Not with GDAL, which would fetch a CRS that is given as a link."""
     content = read_json(path, _GeoJson, "GeoJSON", _EXPORT)
     if not content.type:
@@ -90,11 +93,12 @@ def _read_geojson(path: Path) -> Layer:
     for index, feature in enumerate(features):
         try:
             shapes[index] = shapely.geometry.shape(feature.geometry) if feature.geometry else None
-        except (ValueError, TypeError, LookupError, AttributeError, shapely.errors.ShapelyError) as error:
+        except _GEOMETRY_FAULTS as error:
             cause = f"its geometry is damaged ({error})"
             raise InputError(f"{path}, feature {index + 1}: {cause}. Mend or delete it.") from error
     rows = [feature.properties if isinstance(feature.properties, dict) else {} for feature in features]
-    columns = {key: [row.get(key) for row in rows] for key in dict.fromkeys(key for row in rows for key in row)}
+    keys = dict.fromkeys(key for row in rows for key in row)  # In an export of tags, as many as there are rows.
+    columns = {key: [row.get(key) for row in rows] if key.casefold() in wanted else [] for key in keys}
     try:
         named = content.crs["properties"] if content.crs else None
         crs = DEGREES if named is None else parse_crs(str(named.get("name") or named["code"])).to_wkt()

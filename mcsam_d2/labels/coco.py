@@ -100,6 +100,8 @@ def read_coco(file: Path, images: Path | None = None, known: Sequence[Path] = ()
         if not all(entry.height and entry.width for entry in entries.values()):
             raise InputError(f"{absent} The file does not give their sizes.")
     for (key, entry), image_id, path in zip(entries.items(), _of_one_type(entries), paths, strict=True):
+        if not (entry.height and entry.width) and not os.path.exists(path):  # noqa: PTH110, the name may be too long.
+            raise bad_entry(file, f"image {key}", f"it has no size, and {path} does not exist", "Check the path.")
         size = (entry.height, entry.width) if entry.height and entry.width else image_size(path)
         drafts = [_draft(annotation, index_of, collector) for annotation in by_image.pop(key, [])]
         collector.add(path, size, drafts, file, image_id=image_id, **({"window": entry.window} if entry.window else {}))

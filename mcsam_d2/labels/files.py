@@ -17,6 +17,7 @@ from mcsam_d2.imagery.read import SUFFIXES
 
 MOST_BYTES = 4 << 30
 MOST_FILES = 2_000_000
+_MOST_PARTS = 50  # Of a written path. Trying each of its ends takes their square.
 _RUN_FILES = {"config.yaml", "log.txt"}  # They mark a training run's folder.
 _T = TypeVar("_T")
 
@@ -111,7 +112,7 @@ class Finder:
     def exactly(self, folder: Path, written: str) -> Path | None:
         """But for letter case, accents and backslashes."""
         if written.startswith("/"):
-            return Path(written) if os.access(written.replace("\0", ""), os.F_OK) else None
+            return Path(written) if os.path.exists(written) else None  # noqa: PTH110, pathlib raises for a long name.
         place: Path | None = folder
         for part in parts_of(written):
             place = place and self.child(place, part)
@@ -125,4 +126,4 @@ class Finder:
 
 
 def parts_of(written: str) -> list[str]:
-    return [part for part in written.strip().replace("\\", "/").split("/") if part not in ("", ".")]
+    return [part for part in written.strip().replace("\\", "/").split("/") if part not in ("", ".")][-_MOST_PARTS:]

@@ -7,12 +7,11 @@ from pathlib import Path
 import cv2
 import msgspec
 import numpy as np
-from pycocotools import mask as coco_mask
 
 from mcsam_d2.errors import InputError
 from mcsam_d2.imagery.read import image_size
 from mcsam_d2.labels.files import Finder, folded, read_json
-from mcsam_d2.labels.rasters import NO_IMAGE, UNLABELLED
+from mcsam_d2.labels.rasters import NO_IMAGE, UNLABELLED, decoded
 from mcsam_d2.labels.records import (
     MOST_PIXELS,
     Collector,
@@ -23,7 +22,7 @@ from mcsam_d2.labels.records import (
     checked_size,
     class_name,
 )
-from mcsam_d2.labels.shapes import Segmentation, from_patch, to_patch, to_rle
+from mcsam_d2.labels.shapes import Segmentation, encoder_for, from_patch, to_patch, to_rle
 
 _IGNORE, _BACKGROUND = "__ignore__", "_background_"
 _NO_AREA = ("Points and lines are left out", "Draw objects as polygons.")
@@ -122,7 +121,7 @@ def _drafts(shapes: list[_Shape], names: list[str], size: tuple[int, int], file:
 def _segmentation(shape: _Shape, size_hw: tuple[int, int], file: Path, where: str) -> Segmentation:
     kind, points = _kind(shape), shape.points
     if kind == "mask" and shape.mask and points and all(abs(value) < MOST_PIXELS for value in points[0]):
-        mask = cv2.imdecode(np.frombuffer(shape.mask, np.uint8), cv2.IMREAD_GRAYSCALE)
+        mask = decoded(shape.mask, cv2.IMREAD_GRAYSCALE)
         if mask is not None:
             return from_patch(mask, int(points[0][0]), int(points[0][1]), *size_hw)
     if kind == "circle" and len(points) == 2:
@@ -140,7 +139,8 @@ def _joined(parts: list[Draft], holes: list[Draft], height: int, width: int) -> 
     shapes = [part.segmentation for part in parts if part.segmentation]
     if not shapes or (not holes and not any(isinstance(shape, dict) for shape in shapes)):
         return [ring for shape in shapes for ring in shape]
-    mask, x, y = to_patch(coco_mask.merge([to_rle(shape, height, width) for shape in shapes]), height, width)
+    merged = encoder_for(height, width).merge([to_rle(shape, height, width) for shape in shapes])
+    mask, x, y = to_patch(merged, height, width)
     for hole in (hole for hole in holes if hole.segmentation):
         cut, left, top = to_patch(hole.segmentation, height, width)
         rows, columns = np.nonzero(cut)

@@ -22,12 +22,20 @@ MOST_OBJECTS = 100_000  # In one image. More are the noise of a photograph or of
 _T = TypeVar("_T")
 
 
+def decoded(data: bytes, flags: int) -> np.ndarray | None:
+    """None for a damaged image, or one that states a size beyond OpenCV's limits."""
+    try:
+        return cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+    except cv2.error:
+        return None
+
+
 def read_raster(file: Path, flags: int) -> np.ndarray:
     """With OpenCV, since GDAL turns a 1-bit TIFF over where it says that 0 is white, as some of WHU's do."""
     height, width = image_size(file)
     if height * width > MOST_PIXELS:
         raise InputError(f"{file} has more than {MOST_PIXELS:,} pixels. Cut it into tiles.")
-    values = cv2.imdecode(np.fromfile(file, np.uint8), flags)
+    values = decoded(file.read_bytes(), flags)
     if values is None:
         raise InputError(f"Cannot read the label image {file}. Replace it.")
     return values

@@ -1,7 +1,9 @@
 """COCO segmentations (polygons or RLE) as pixels."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import hotcoco
 import numpy as np
 from pycocotools import mask as coco_mask
 
@@ -12,13 +14,19 @@ Ring = Sequence[float] | np.ndarray
 Segmentation = Sequence[Ring] | dict
 
 
+def encoder_for(height: int, width: int) -> Any:
+    """pycocotools writes past its buffer if all of a mask's numbers reach 2 ** 24. hotcoco gives the same text."""
+    return coco_mask if height * width < 1 << 24 else hotcoco.mask
+
+
 def to_rle(segmentation: Segmentation, height: int, width: int) -> dict:
     """Compressed RLE, whose counts are text or bytes."""
+    encoder = encoder_for(height, width)
     if not isinstance(segmentation, dict):
-        parts = coco_mask.frPyObjects(segmentation, height, width)
-        return parts[0] if len(parts) == 1 else coco_mask.merge(parts)
+        parts = encoder.frPyObjects(segmentation, height, width)
+        return parts[0] if len(parts) == 1 else encoder.merge(parts)
     if isinstance(segmentation["counts"], list):
-        return coco_mask.frPyObjects(segmentation, height, width)
+        return encoder.frPyObjects(segmentation, height, width)
     return segmentation
 
 

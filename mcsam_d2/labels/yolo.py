@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from mcsam_d2.errors import InputError
+from mcsam_d2.errors import InputError, some
 from mcsam_d2.imagery.read import SUFFIXES, image_size
 from mcsam_d2.labels.files import Finder, folded, is_image, list_files, parts_of, read_text
 from mcsam_d2.labels.rasters import NO_IMAGE
@@ -31,8 +31,9 @@ def _read_yaml(file: Path) -> tuple[dict, dict[int, str]]:
         settings = {key.strip().lower(): value for key, value in content.items()}
         written = settings["names"]
         pairs = written.items() if isinstance(written, dict) else enumerate(written)
-        names = dict(sorted((int(number), class_name(name.strip())) for number, name in pairs))
-    except (yaml.YAMLError, RecursionError) as error:
+        # Encoding fails for what is no text, and for an escape such as "\ud800", which could not be printed.
+        names = dict(sorted((int(number), class_name(name.encode().decode())) for number, name in pairs))
+    except (yaml.YAMLError, RecursionError, OverflowError) as error:
         raise InputError(f"{file} is not valid YAML ({' '.join(str(error).split())}). Mend it.") from error
     except (AttributeError, KeyError, ValueError) as error:
         raise InputError(f"{file} does not list the classes. Add a line like `names: [ship, car]`.") from error
@@ -44,25 +45,27 @@ def _read_yaml(file: Path) -> tuple[dict, dict[int, str]]:
 def yaml_splits(file: Path) -> Readers:
     """The splits that a `data.yaml` lists, but for a test split that is absent or has no labels."""
     settings, names = _read_yaml(file)
+    # Only text is used: aliases can nest lists so that spelling one out would never end.
+    base = path if isinstance(path := settings.get("path"), str) else ""
     readers: Readers = {}
     for key, value in settings.items():
         if (split := split_named(key)) == WHOLE or not key.isalpha() or value in ("", "null", "~"):
             continue
-        entries = value if isinstance(value, list) else [value]
-        places = [_place(file, str(settings.get("path", "")), entry) for entry in entries if isinstance(entry, str)]
+        entries = [entry for entry in (value if isinstance(value, list) else [value]) if isinstance(entry, str)]
+        places = [_place(file, base, entry) for entry in entries]
         if places and all(places):
             images = [image for place in places if place for image in _images_in(place, file)]
             if split != "test" or any(map(partial(_label_of, finder=Finder()), images)):
                 readers[split] = partial(read_yolo, file, images, names)
         elif split != "test":
-            readers[split] = partial(_refuse_missing, file, key, value)
+            readers[split] = partial(_refuse_missing, file, key, some(entries) or "...")
     if not readers:
         raise InputError(f"{file} names no folder that exists. Add a line like `train: images/train`.")
     return readers
 
 
-def _refuse_missing(file: Path, key: str, value: object) -> Labels:
-    raise InputError(f"{file} has `{key}: {str(value)[:200]}`, which does not exist. Mend the path.")
+def _refuse_missing(file: Path, key: str, written: str) -> Labels:
+    raise InputError(f"{file} has `{key}: {written[:200]}`, which does not exist. Mend the path.")
 
 
 def _place(file: Path, base: str, written: str) -> Path | None:
