@@ -32,5 +32,6 @@ dependencies:
   - transformers=5.17
   - pytest>=9,<10
   - hypothesis>=6,<7
+  - psutil
   - ruff=0.16
   - mypy=1.20

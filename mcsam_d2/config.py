@@ -100,6 +100,7 @@ def add_keys(cfg: CfgNode) -> None:
     cfg.SOLVER.DECAY = "cosine"  # Then to zero; or "steps": to a tenth at 2/3 of the run, and again at 8/9.
     cfg.SOLVER.IMS_PER_PASS = 1  # Images in memory at one time; gradients accumulate up to SOLVER.IMS_PER_BATCH.
     cfg.SOLVER.ADAPTER_LR_FACTOR = 1.0  # The adapters' rate as a multiple of SOLVER.BASE_LR.
+    cfg.SOLVER.EMA_DECAY = 0.0  # Score and save a moving average of the weights, with a decay such as 0.999. 0: off.
     cfg.SOLVER.BETAS = (0.9, 0.999)  # AdamW's.
 
     cfg.TEST.SCORE_THRESHOLD = 0.0  # The model drops detections that score lower.

@@ -8,6 +8,10 @@ class InputError(Exception):
     """Bad input. The message names the file, the cause and the remedy; commands print it without a traceback."""
 
 
+class Stopped(Exception):
+    """A signal ended a run in good order. Its arguments are the signal's number and a message."""
+
+
 @dataclass(frozen=True)
 class Problem:
     """A fault that was worked around. `cause` and `remedy` are whole sentences."""

@@ -7,22 +7,22 @@ import json
 import logging
 import os
 import platform
+import re
+import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
-from mcsam_d2.errors import InputError
+from mcsam_d2.errors import InputError, Stopped
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # Of Detectron2's loggers, only those for progress and scores: the others print the whole model.
 _LOGGERS = ("mcsam_d2", "detectron2.utils.events", "detectron2.evaluation")
 
 
-@contextmanager
-def command() -> Iterator[None]:
-    """Log to standard error, and turn bad input into one message and a non-zero exit."""
+def set_up_process() -> None:
     log_to(logging.StreamHandler())
     warnings.filterwarnings("ignore", "torch.meshgrid")  # About a call in Detectron2, which users cannot change.
     if isinstance(sys.stdout, io.TextIOWrapper):  # Names may hold letters that the terminal's encoding lacks.
@@ -32,12 +32,40 @@ def command() -> Iterator[None]:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+@contextmanager
+def command(to_continue: str = "") -> Iterator[None]:
+    """Log to standard error, and turn bad input into one message and a non-zero exit."""
+    set_up_process()
     try:
-        yield
+        with explaining():
+            yield
     except InputError as error:
         sys.exit(f"Error: {error}")
+    except Stopped as stop:
+        print(stop.args[1], file=sys.stderr)
+        sys.exit(128 + stop.args[0])  # As a shell reports a signal.
+    except KeyboardInterrupt:
+        print(f"Stopped. {to_continue}".strip(), file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
+
+
+@contextmanager
+def explaining() -> Iterator[None]:
+    """Turn the system's refusals into errors with a remedy."""
+    try:
+        yield
     except OSError as error:
-        sys.exit(f"Error: {error}. Check the path, its permissions and the space on its disk.")
+        raise InputError(f"{error}. Check the path, its permissions and the space on its disk.") from error
+    except (MemoryError, RuntimeError) as error:
+        if not (isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error))):
+            raise
+        raise InputError(
+            f"The {'GPU' if 'CUDA' in str(error) else 'machine'} has run out of memory. In training, lower "
+            "SOLVER.IMS_PER_PASS, set MODEL.ACTIVATION_CHECKPOINTING True, or lower INPUT.CROP_SIZE or "
+            "INPUT.IMAGE_SIZE. In prediction, lower --tile or --scale."
+        ) from error
 
 
 def add_json_argument(parser: argparse.ArgumentParser) -> None:

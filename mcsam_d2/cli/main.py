@@ -5,7 +5,6 @@ Heavy imports belong inside `run`, so that `--help` answers at once.
 """
 
 import argparse
-import sys
 from collections.abc import Sequence
 
 from mcsam_d2.cli import check, evaluate, predict, prune, sweep, train
@@ -22,9 +21,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
         summary = (module.__doc__ or "").partition("\n")[0].removeprefix(f"`mcsam {name}`: ")
         module.add_arguments(commands.add_parser(name, help=summary, description=summary))
     args = parser.parse_args(arguments)
-    with command():
-        try:
-            _COMMANDS[args.command].run(args)
-        except KeyboardInterrupt:
-            print(f"Stopped. {_TO_CONTINUE.get(args.command, '')}".strip(), file=sys.stderr)
-            sys.exit(130)  # As a shell reports Ctrl-C.
+    with command(_TO_CONTINUE.get(args.command, "")):
+        _COMMANDS[args.command].run(args)

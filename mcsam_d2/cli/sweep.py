@@ -7,13 +7,13 @@ import multiprocessing
 import signal
 import statistics
 import sys
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from mcsam_d2.cli.common import add_json_argument, reporting
 from mcsam_d2.cli.options import add_opts_argument
 from mcsam_d2.errors import InputError, some
 from mcsam_d2.files import user_path
+from mcsam_d2.processes import end_with_parent
 
 if TYPE_CHECKING:
     from mcsam_d2.engine.sweep import Trial
@@ -75,10 +75,10 @@ def _train_apart(arguments: list[str]) -> None:
 
 
 def _train(arguments: list[str]) -> None:
-    with suppress(KeyboardInterrupt):  # The sweep reports it.
-        from mcsam_d2.cli import train_net
+    end_with_parent()
+    from mcsam_d2.cli import train_net
 
-        train_net.main(arguments)
+    train_net.main(arguments)
 
 
 def _summary(label: str, trials: list["Trial"]) -> dict[str, Any]:

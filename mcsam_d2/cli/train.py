@@ -48,6 +48,7 @@ def run(args: argparse.Namespace) -> None:
     from mcsam_d2.data.surveys.ground import save_ground
     from mcsam_d2.engine.briefing import choices_text, outcome_text
     from mcsam_d2.engine.examples import draw_examples
+    from mcsam_d2.engine.folder import holding
     from mcsam_d2.engine.plan import TAUGHT_FILE, Request, plan_training
     from mcsam_d2.engine.run import LOG_NAME, save_config
     from mcsam_d2.engine.trainer import train
@@ -58,18 +59,18 @@ def run(args: argparse.Namespace) -> None:
     folder, val_images = args.output, val_images_of(args)
     request = Request(data, folder, args.images, val, val_images, args.config, args.start, args.resume, pairs)
     prepared = plan_training(request)
-    folder.mkdir(parents=True, exist_ok=True)
-    log_to(logging.FileHandler(folder / LOG_NAME, encoding="utf-8"))
-    if prepared.cfg.DATASETS.HELD_OUT and not prepared.resumed:
-        save_held_out(prepared.test_sets[0], Path(prepared.cfg.DATASETS.HELD_OUT))
-    if survey := prepared.train_sets[0].survey:
-        save_ground(survey, folder / TAUGHT_FILE)
-    save_config(prepared.cfg)
-    print(choices_text(prepared), flush=True)
-    for scores in train(prepared)[:1]:
-        threshold = or_default(suggested_threshold(scores))
-        draw_examples(scores, threshold, PixelSettings.from_config(prepared.cfg), folder / "pictures")
-        print("\n" + outcome_text(prepared, scores, folder, folder / "pictures"))
+    with holding(prepared):
+        log_to(logging.FileHandler(folder / LOG_NAME, encoding="utf-8"))
+        if prepared.cfg.DATASETS.HELD_OUT and not prepared.resumed:
+            save_held_out(prepared.test_sets[0], Path(prepared.cfg.DATASETS.HELD_OUT))
+        if survey := prepared.train_sets[0].survey:
+            save_ground(survey, folder / TAUGHT_FILE)
+        save_config(prepared.cfg)
+        print(choices_text(prepared), flush=True)
+        for scores in train(prepared)[:1]:
+            threshold = or_default(suggested_threshold(scores))
+            draw_examples(scores, threshold, PixelSettings.from_config(prepared.cfg), folder / "pictures")
+            print("\n" + outcome_text(prepared, scores, folder, folder / "pictures"))
 
 
 def _pairs(args: argparse.Namespace) -> list[str]:

@@ -2,50 +2,53 @@
 
 import argparse
 import logging
-import sys
+from functools import partial
 from pathlib import Path
 
-import torch
-from detectron2.engine import default_argument_parser, launch
+from detectron2.config import CfgNode
+from detectron2.engine import default_argument_parser
 from detectron2.utils import comm
 
-from mcsam_d2.cli.common import command, log_to
+from mcsam_d2.cli.common import command, explaining, log_to, set_up_process
+from mcsam_d2.engine.folder import holding
+from mcsam_d2.engine.launch import Machines, launch
 from mcsam_d2.engine.run import LOG_NAME, prepare_evaluation, prepare_training, save_config
 from mcsam_d2.engine.settings import load_config
 from mcsam_d2.engine.trainer import evaluate_only, train
-from mcsam_d2.errors import InputError
+from mcsam_d2.inference.model_file import ModelFile
 
 
 def main(arguments: list[str] | None = None) -> None:
     args = default_argument_parser().parse_args(arguments)
-    try:
-        launch(
-            _work,
-            num_gpus_per_machine=max(1, min(args.num_gpus, torch.cuda.device_count())),
-            num_machines=args.num_machines if torch.cuda.is_available() else 1,
-            machine_rank=args.machine_rank,
-            dist_url=args.dist_url,
-            args=(args,),
-        )
-    except torch.multiprocessing.ProcessExitedException as error:  # The process has printed its own message.
-        sys.exit(f"Stopped: {error}")
-
-
-def _work(args: argparse.Namespace) -> None:
-    with command():
-        if max(args.num_gpus, 1) * args.num_machines > comm.get_world_size():
-            raise InputError(f"This machine has {torch.cuda.device_count()} GPUs. Lower --num-gpus and --num-machines.")
-        if not comm.is_main_process():
-            logging.disable(logging.INFO)
+    with command("Add --resume to continue." * (not args.eval_only)):
+        machines = Machines(max(1, args.num_gpus), args.num_machines, args.machine_rank, args.dist_url)
         cfg, stored = load_config(args.config_file, args.opts, trained=args.eval_only)
-        run = prepare_evaluation(cfg, stored) if args.eval_only else prepare_training(cfg, stored, args.resume)
-        folder = Path(cfg.OUTPUT_DIR)
+        if machines.processes * machines.count == 1:
+            launch(partial(_work, args, cfg, stored), machines, cfg.MODEL.DEVICE)
+        else:
+            launch(partial(_work_apart, args), machines, cfg.MODEL.DEVICE)
+
+
+def _work_apart(args: argparse.Namespace) -> None:
+    with explaining():
+        loaded = load_config(args.config_file, args.opts, trained=args.eval_only)
+        set_up_process()
+        _work(args, *loaded)
+
+
+def _work(args: argparse.Namespace, cfg: CfgNode, stored: ModelFile | None) -> None:
+    if not comm.is_main_process():
+        logging.disable(logging.WARNING)  # The first process says the same.
+    run = prepare_evaluation(cfg, stored) if args.eval_only else prepare_training(cfg, stored, args.resume)
+    folder = Path(cfg.OUTPUT_DIR)
+    if not comm.is_main_process():
+        (evaluate_only if args.eval_only else train)(run)
+    elif args.eval_only:
         folder.mkdir(parents=True, exist_ok=True)
-        if comm.is_main_process():
+        log_to(logging.FileHandler(folder / LOG_NAME, encoding="utf-8"))
+        evaluate_only(run)
+    else:
+        with holding(run):
             log_to(logging.FileHandler(folder / LOG_NAME, encoding="utf-8"))
-        if args.eval_only:
-            evaluate_only(run)
-            return
-        if comm.is_main_process():
             save_config(cfg)
-        train(run)
+            train(run)

@@ -1,8 +1,11 @@
 """From data sets to the batches of a run."""
 
+import os
 import pickle
+import signal
 import statistics
 import sys
+import threading
 from collections.abc import Iterator
 
 from detectron2.config import CfgNode
@@ -38,6 +41,19 @@ def scale_for(records: list[dict], object_px: int) -> float:
     return round(min(max(object_px / max(median, 1), _SCALES[0]), _SCALES[1]), 2)
 
 
+def outlive_stop_requests(_: int) -> None:
+    """A scheduler signals every process of a job. A worker that died of it would fail the step that is to be saved."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+    def obey_parent() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    threading.Thread(target=obey_parent, daemon=True).start()
+
+
 def batches(cfg: CfgNode, records: list[dict], first_step: int) -> Iterator[list[dict]]:
     """This process's share of each step's samples, from `first_step` to the end of the run."""
     size = cfg.SOLVER.IMS_PER_BATCH
@@ -51,5 +67,6 @@ def batches(cfg: CfgNode, records: list[dict], first_step: int) -> Iterator[list
         collate_fn=pickle.dumps,
         # On a CPU, workers would only take cores from the model.
         num_workers=0 if cfg.MODEL.DEVICE == "cpu" else cfg.DATALOADER.NUM_WORKERS,
+        worker_init_fn=outlive_stop_requests,
     )
     return map(pickle.loads, loader)

@@ -41,7 +41,7 @@ class WholeImages(torch.utils.data.Dataset):
         if rng.random() < self.options.MIXUP_SHARE:
             other, more = self._draw(int(rng.integers(1 << 31)))
             piece, files = piece.blended(other, rng.beta(_MIXUP_BETA, _MIXUP_BETA)), files + more
-        return _as_input(piece, files)
+        return _as_input(piece, files) | {"number": number}
 
     def _draw(self, number: int) -> tuple[Piece, list[str]]:
         epoch, place = divmod(number, len(self.records))

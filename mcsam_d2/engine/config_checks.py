@@ -52,6 +52,7 @@ def check_config(cfg: CfgNode, values: Mapping[str, Any]) -> None:
         **dict.fromkeys(("SOLVER.WARMUP_FRACTION", "TEST.SCORE_THRESHOLD", "INPUT.LIGHT_JITTER"), (0, 1)),
         **dict.fromkeys(("INPUT.RESTRETCHED_SHARE", "INPUT.ROTATED_SHARE", "INPUT.MIXUP_SHARE"), (0, 1)),
         **dict.fromkeys(("MODEL.ROI_HEADS.LABEL_SMOOTHING", "MODEL.SBFPN.GATE_THRESHOLD"), (0, 1)),
+        "SOLVER.EMA_DECAY": (0, 1),
         "MODEL.SAM.LORA.RANK": (1, 1024),
         "SOLVER.MINUTES": (0, 1e6),
         "INPUT.SCALE": (0, 16),

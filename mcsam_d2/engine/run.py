@@ -4,7 +4,7 @@ import logging
 import math
 import secrets
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -17,16 +17,18 @@ from torch import nn
 from mcsam_d2.config import object_limit
 from mcsam_d2.data.catalog import Dataset, classes_with_objects, load_dataset
 from mcsam_d2.data.checks import check_run
+from mcsam_d2.data.digest import digest_of
 from mcsam_d2.data.division import apart_from
 from mcsam_d2.data.holdout_file import divide_as_saved
 from mcsam_d2.data.loader import scale_for, training_records
 from mcsam_d2.engine.checkpoints import checkpoint_paths, recipe
 from mcsam_d2.engine.new_classes import for_classes
+from mcsam_d2.engine.sync import sync_norms_on_cpus
 from mcsam_d2.errors import InputError, some
 from mcsam_d2.files import replacing
 from mcsam_d2.imagery.settings import PixelSettings
 from mcsam_d2.imagery.sizing import Sizing
-from mcsam_d2.inference.model_file import FILE_NAME, ModelFile
+from mcsam_d2.inference.model_file import BEST_NAME, FILE_NAME, ModelFile
 from mcsam_d2.inference.stored_settings import settings_of
 
 logger = logging.getLogger(__name__)
@@ -44,6 +46,8 @@ class Run:
     train_sets: list[Dataset]
     test_sets: list[Dataset]
     resumed: ModelFile | None = None
+    saved: list[Path] = field(default_factory=list)  # The checkpoints that were in its folder.
+    digest: str = ""  # Of the records.
 
 
 def prepare_evaluation(cfg: CfgNode, stored: ModelFile | None) -> Run:
@@ -76,13 +80,20 @@ def prepare_training(cfg: CfgNode, stored: ModelFile | None, resume: bool, data:
         cfg.SEED = comm.all_gather(secrets.randbits(31))[0]
     torch.manual_seed(cfg.SEED)  # The same in every process, so that all start from the same weights.
     run = _prepare(cfg, resumed or stored, train_sets, test_sets, records)
-    run.resumed = resumed
+    run.resumed, run.saved, run.digest = resumed, saved, digest_of(records)
+    if resumed and resumed.training.get("data", run.digest) != run.digest:
+        raise InputError(
+            f"The images or labels of {some(cfg.DATASETS.TRAIN)} have changed since {resumed.path} was saved. "
+            "Put them back, or start a new run from that file, with --from or MODEL.WEIGHTS."
+        )
+    if len(set(comm.all_gather((run.digest, resumed and resumed.training["iteration"])))) > 1:
+        raise InputError(f"The machines have different data or checkpoints. Put both, and {folder}, on a shared disk.")
     return run
 
 
 def check_unused(folder: Path, resume: bool, option: str) -> None:
     saved = checkpoint_paths(folder)
-    if not saved and (folder / FILE_NAME).exists():
+    if not saved and any((folder / name).exists() for name in (FILE_NAME, BEST_NAME)):
         raise InputError(f"{folder} holds a model and no checkpoint to continue from. Choose another {option}.")
     if saved and not resume:
         raise InputError(f"{folder} holds an earlier run. Pass --resume to continue it, or choose another {option}.")
@@ -113,7 +124,7 @@ def _load_data(cfg: CfgNode, training: bool) -> Data:
 
 
 def _check_resumable(cfg: CfgNode, resumed: ModelFile) -> None:
-    before = resumed.settings | resumed.training["recipe"]
+    before = {"SOLVER.EMA_DECAY": 0.0} | resumed.settings | resumed.training["recipe"]
     changed = [key for key, value in (settings_of(cfg) | recipe(cfg)).items() if before.get(key, value) != value]
     if not cfg.SOLVER.MINUTES and resumed.training["iteration"] >= cfg.SOLVER.MAX_ITER:
         changed.append("SOLVER.MAX_ITER")
@@ -173,6 +184,8 @@ def check_sizes(dataset: Dataset, cfg: CfgNode) -> None:
 def restore_model(cfg: CfgNode, stored: ModelFile | None, match_classes: bool = False) -> nn.Module:
     """With `match_classes`, the config may have other classes than the file."""
     model = build_bare(cfg) if stored else build_model(cfg)
+    if cfg.MODEL.DEVICE == "cpu" and comm.get_world_size() > 1:
+        sync_norms_on_cpus(model)
     if stored:
         (for_classes(stored, model, cfg) if match_classes else stored).load_into(model)
         model.get_buffer("trained_scale").fill_(cfg.INPUT.SCALE or 1.0)  # The command line may have changed it.

@@ -9,19 +9,18 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-import yaml
 from detectron2.config import CfgNode, get_cfg
-from detectron2.utils.file_io import PathManager
 
 from mcsam_d2 import add_mcsam_config
 from mcsam_d2.engine.config_checks import check_config
+from mcsam_d2.engine.config_file import flatten, read_config
 from mcsam_d2.engine.locate import find_model
 from mcsam_d2.errors import InputError, some
 from mcsam_d2.inference.model_file import FILE_NAME, ModelFile
 from mcsam_d2.inference.stored_settings import settings_of
+from mcsam_d2.modeling.resnet.weights import needs_consent
 
 logger = logging.getLogger(__name__)
-PathManager.set_logging(False)  # iopath's telemetry hook prints a traceback of its own on the first file.
 
 # Detectron2 keys that users reach for and that would do nothing here, with what to use.
 _REPLACED = {
@@ -53,7 +52,7 @@ def load_config(
     typed = dict(zip(pairs[::2], pairs[1::2], strict=True))
     cfg = get_cfg()
     add_mcsam_config(cfg)
-    written = _read(file)
+    written = read_config(file)
     apply(cfg, written, file)
     apply(cfg, typed, "the command line")
     if trained and not cfg.MODEL.WEIGHTS:
@@ -74,6 +73,12 @@ def load_config(
         apply(cfg, settings, str(stored.path))
     cfg.MODEL.META_ARCHITECTURE = _OUR_FORMS.get(cfg.MODEL.META_ARCHITECTURE, cfg.MODEL.META_ARCHITECTURE)
     check_config(cfg, flatten(cfg))
+    source = cfg.MODEL.RESNETS.WEIGHTS
+    if not stored and "MODEL.RESNETS.WEIGHTS" not in typed and needs_consent(source):
+        raise InputError(
+            f"{file} would download {source} from huggingface.co. "
+            f"If you trust it, add MODEL.RESNETS.WEIGHTS {source} to the command."
+        )
     return cfg, stored
 
 
@@ -113,20 +118,3 @@ def _like(default: Any, value: Any) -> Any:
 def _spelling(value: Any) -> Any:
     """YAML reads `[CA-SA]` without quotes as a list."""
     return f"[{value[0]}]" if isinstance(value, list) and len(value) == 1 else value
-
-
-def _read(file: str) -> dict[str, Any]:
-    if not file:
-        raise InputError("No config is given. Pass one, such as --config-file configs/fast.yaml.")
-    try:
-        return flatten(CfgNode.load_yaml_with_base(file, allow_unsafe=False))
-    except (OSError, yaml.YAMLError, ValueError, TypeError, AttributeError, AssertionError, RecursionError) as error:
-        cause = " ".join(str(error).split())
-        raise InputError(f"Cannot read the config {file} ({cause}). Check its path and its YAML.") from error
-
-
-def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for key, value in node.items():
-        values |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
-    return values

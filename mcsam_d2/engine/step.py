@@ -4,10 +4,11 @@ import math
 from collections import defaultdict
 
 import torch
-import torch.distributed as dist
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 from torch import nn
+
+from mcsam_d2.engine.sync import share_buffers, sum_gradients
 
 
 def take_step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: list[dict], cfg: CfgNode) -> dict[str, float]:
@@ -20,17 +21,21 @@ def take_step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: list[di
     sums: dict[str, torch.Tensor | float] = defaultdict(float)
     for start in range(0, len(batch), per_pass):
         part = batch[start : start + per_pass]
+        if "number" in part[0]:  # A pass then draws the same numbers after a resume, and in any process.
+            torch.manual_seed(hash((cfg.SEED, *divmod(part[0]["number"], size))))
         losses = {name: loss * (len(part) / size) for name, loss in model(part, objects_per_image).items()}
         sum(losses.values()).backward()
         for name, loss in losses.items():
             sums[name] += loss.detach()
 
+    # This goes first, over gloo, which notices a dead process at once. NCCL would wait for it.
+    shares = comm.all_gather({name: float(loss) for name, loss in sums.items()})
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     if comm.get_world_size() > 1:
-        _sum_gradients(parameters)
+        sum_gradients(parameters)
+        share_buffers(model)
     clip = cfg.SOLVER.CLIP_GRADIENTS
     norm = float(nn.utils.clip_grad_norm_(parameters, clip.CLIP_VALUE if clip.ENABLED else math.inf))
-    shares = comm.all_gather({name: float(loss) for name, loss in sums.items()})
     totals = {name: sum(share.get(name, 0) for share in shares) for name in sums}
     total = sum(totals.values()) if math.isfinite(norm) else math.nan
     if math.isfinite(total):
@@ -39,11 +44,3 @@ def take_step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: list[di
         for name, before in buffers.items():
             model.get_buffer(name).copy_(before)
     return {"total_loss": total, **totals, "grad_norm": norm}
-
-
-def _sum_gradients(parameters: list[nn.Parameter]) -> None:
-    # One exchange for each step. Unlike DistributedDataParallel, it copes with a process whose images were all empty.
-    flat = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in parameters])
-    dist.all_reduce(flat)
-    for parameter, gradient in zip(parameters, flat.split([p.numel() for p in parameters]), strict=True):
-        parameter.grad = torch.empty_like(parameter).copy_(gradient.view_as(parameter))

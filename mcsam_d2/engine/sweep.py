@@ -10,8 +10,9 @@ from typing import Any
 
 from mcsam_d2.data.catalog import load_dataset
 from mcsam_d2.engine.checkpoints import checkpoint_paths
+from mcsam_d2.engine.config_file import flatten
 from mcsam_d2.engine.locate import find_config, shipped_files
-from mcsam_d2.engine.settings import flatten, load_config
+from mcsam_d2.engine.settings import load_config
 from mcsam_d2.errors import InputError, some
 from mcsam_d2.files import replacing
 

@@ -1,5 +1,6 @@
 """JPEG and PNG through Pillow, which opens a small file in a fraction of GDAL's time and knows its EXIF turn."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -50,7 +51,7 @@ class Photo:
 @contextmanager
 def open_photo(path: Path) -> Iterator[Photo | None]:
     """None for another format. The content decides, not the suffix."""
-    if not path.is_file():
+    if not os.path.isfile(path):  # noqa: PTH113, pathlib raises for a name that is too long.
         raise BadImage(path, f"The image {path} does not exist.", "Check the path.")
     image = None
     for kind in (JpegImageFile, PngImageFile):  # Not Image.open, which has a limit on size of its own.

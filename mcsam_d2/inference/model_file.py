@@ -19,7 +19,7 @@ from mcsam_d2.inference.threshold import check_threshold
 from mcsam_d2.modeling.pretrained import mismatch, read_tensors
 
 FORMAT_VERSION = 4  # Raised whenever a file may hold settings that an older reader would ignore.
-FILE_NAME = "model.safetensors"
+FILE_NAME, BEST_NAME = "model.safetensors", "model_best.safetensors"
 HEADER_KEY = "mcsam_d2"
 _IN_BASE = ".encoder.sam."
 
@@ -32,6 +32,7 @@ class ModelFile:
     tensors: dict[str, Tensor]
     training: dict[str, Any]  # The rest of a checkpoint; empty for a safetensors file.
     threshold: float | None = None  # The least score that prediction keeps by default. Evaluation ignores it.
+    score: float | None = None  # The validation AP, in a run's best model.
 
     @classmethod
     def read(cls, path: Path) -> "ModelFile":
@@ -48,7 +49,8 @@ class ModelFile:
                 raise InputError(f"{path} has format version {header['format_version']}. Upgrade mcsam_d2 to open it.")
             threshold = header.get("threshold")
             check_threshold(threshold or 0, f"The threshold in {path}")
-            return cls(path, read_settings(header["settings"]), header["base_fingerprint"], tensors, rest, threshold)
+            settings = read_settings(header["settings"])
+            return cls(path, settings, header["base_fingerprint"], tensors, rest, threshold, header.get("score"))
         except (ValueError, KeyError, TypeError, AttributeError):
             raise InputError(
                 f"{path} is not a model trained by mcsam_d2. Name a run's {FILE_NAME} or checkpoint; "
@@ -67,8 +69,8 @@ class ModelFile:
         model.load_state_dict(self.tensors, strict=False)
 
 
-def header(model: nn.Module, cfg: CfgNode) -> dict[str, str]:
-    fields = {"format_version": FORMAT_VERSION, "base_fingerprint": _base_fingerprint(model)}
+def header(model: nn.Module, cfg: CfgNode, **fields: object) -> dict[str, str]:
+    fields |= {"format_version": FORMAT_VERSION, "base_fingerprint": _base_fingerprint(model)}
     return {HEADER_KEY: json.dumps({**fields, "settings": settings_of(cfg)})}
 
 
@@ -77,9 +79,9 @@ def own_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {key: tensor.cpu().contiguous() for key, tensor in state.items() if _IN_BASE not in key}
 
 
-def save_model(model: nn.Module, cfg: CfgNode, path: Path) -> None:
+def save_model(model: nn.Module, cfg: CfgNode, path: Path, **fields: object) -> None:
     with replacing(path) as file:
-        file.write(safetensors.torch.save(own_tensors(model), header(model, cfg)))
+        file.write(safetensors.torch.save(own_tensors(model), header(model, cfg, **fields)))
 
 
 def store_threshold(path: str | Path, threshold: float) -> None:

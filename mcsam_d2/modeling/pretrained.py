@@ -3,6 +3,7 @@
 import pickle
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import huggingface_hub
@@ -22,16 +23,22 @@ def weights_file(path: str) -> Path:
     return file / _HUB_FILE if file.is_dir() else file
 
 
+def cached(hub_id: str) -> Path | None:
+    with suppress(ValueError):  # It is no name that the hub allows.
+        if isinstance(file := huggingface_hub.try_to_load_from_cache(hub_id, _HUB_FILE), str):
+            return Path(file)
+    return None
+
+
 def download(hub_id: str, key: str) -> Path:
     """`key` is the setting that takes a local copy."""
     # A cached copy needs no request, so that a machine without a network starts at once.
     try:
-        cached = huggingface_hub.try_to_load_from_cache(hub_id, _HUB_FILE)
-        return Path(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(hub_id, _HUB_FILE))
+        return cached(hub_id) or Path(huggingface_hub.hf_hub_download(hub_id, _HUB_FILE))
     except Exception as error:  # The hub's client lets its HTTP library's own errors through.
         raise InputError(
             f"Cannot download {hub_id!r} from huggingface.co ({type(error).__name__}). Set {key} to a copy "
-            f"of its {_HUB_FILE}, or to its makers' .pth file."
+            f"of its {_HUB_FILE} or that file's folder, or to its makers' .pth file."
         ) from error
 
 

@@ -15,6 +15,7 @@ from mcsam_d2.errors import InputError
 from mcsam_d2.imagery.faults import BadImage
 from mcsam_d2.imagery.read import scene_stretch
 from mcsam_d2.imagery.stretch import Stretch
+from mcsam_d2.processes import end_with_parent, share_cores
 from mcsam_d2.scenes.finding import Result, find_in_tiles
 from mcsam_d2.scenes.plan import Recipe, Scene, TileModel
 from mcsam_d2.scenes.tiles import Tile
@@ -137,12 +138,5 @@ def gpus(names: Sequence[str], load: Loader) -> Iterator[Workers]:
 def _take_gpu(free: Any, processes: int) -> None:
     """Before torch is imported."""
     os.environ["CUDA_VISIBLE_DEVICES"] = free.get()
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // processes)))
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-
-
-def _end_with_parent() -> None:
-    """A killed run would leave its processes holding the GPUs."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+    share_cores(processes)
+    end_with_parent()

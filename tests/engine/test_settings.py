@@ -48,6 +48,22 @@ def test_a_broken_or_executable_config_is_refused(text, tmp_path):
         load_config(str(tmp_path / "a.yaml"), [])
 
 
+def test_a_config_cannot_cause_a_download_or_take_forever(tmp_path):
+    bomb = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(40))
+    cases = {
+        "_BASE_: https://127.0.0.1/a.yaml": "is an address",
+        "_BASE_: a.yaml": "is its own",
+        bomb: "more than 200,000 values",
+        "a: &a [*a]": "more than 200,000 values",
+        f"_BASE_: {CONFIGS['rcnn']}\nMODEL: {{RESNETS: {{WEIGHTS: some/one}}}}": "would download some/one",
+    }
+    for text, message in cases.items():
+        (tmp_path / "a.yaml").write_text(text)
+        with pytest.raises(InputError, match=message):
+            load_config(str(tmp_path / "a.yaml"), [])
+    assert load_config(str(tmp_path / "a.yaml"), ["MODEL.RESNETS.WEIGHTS", "some/one"])[0].MODEL.RESNETS.WEIGHTS
+
+
 def test_a_parallel_module_needs_no_quotes_in_yaml(tmp_path):
     text = "MODEL:\n  SBFPN:\n    ATTENTION: [CA-SA]\n    EXPERTS: [NA, [CA-NA-SA]]\n"
     (tmp_path / "a.yaml").write_text(f"_BASE_: {CONFIGS['rcnn']}\n{text}")

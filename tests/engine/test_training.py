@@ -1,5 +1,6 @@
 import json
 import math
+import pickle
 from types import SimpleNamespace
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from helpers import CONFIGS, metrics, save_sam, small_config, small_options, write_coco
+from mcsam_d2.cli.common import explaining
 from mcsam_d2.engine import schedule, trainer
 from mcsam_d2.engine.run import prepare_training, restore_model, save_config
 from mcsam_d2.engine.settings import load_config
@@ -67,6 +69,43 @@ def test_a_used_folder_is_refused_and_a_finished_run_can_be_extended(train):
     assert ModelFile.read(folder / "model_final.pth").training["iteration"] == 7
 
 
+def test_changed_data_is_refused_and_moved_data_is_not(train, tmp_path):
+    (tmp_path / "data").mkdir()
+    train(DATASETS__TRAIN=write_coco(tmp_path / "data", [[(1, (8, 10, 56, 30))]]), INPUT__SCALE=1)
+    moved = (tmp_path / "data").rename(tmp_path / "moved") / "labels.json"
+    train(resume=True, DATASETS__TRAIN=moved, INPUT__SCALE=1, SOLVER__MAX_ITER=5)
+    moved.write_text(moved.read_text().replace("56, 10", "50, 10"))
+    with pytest.raises(InputError, match="have changed since"):
+        train(resume=True, DATASETS__TRAIN=moved, INPUT__SCALE=1, SOLVER__MAX_ITER=6)
+
+
+def test_the_model_is_the_moving_average_of_the_weights(train):
+    folder = train(SOLVER__EMA_DECAY=0.2, SOLVER__CHECKPOINT_PERIOD=1)
+    before, after = (ModelFile.read(folder / name) for name in ("model_0000002.pth", "model_final.pth"))
+    model, plain = load_file(folder / "model.safetensors"), load_file(train(folder="plain") / "model.safetensors")
+    assert len(after.training["live"]) > 50
+    for name, live in after.training["live"].items():
+        assert torch.equal(live, plain[name])
+        torch.testing.assert_close(model[name], 0.2 * before.tensors[name] + 0.8 * live)
+
+
+def test_a_worse_model_never_replaces_the_best_even_after_a_resume(train, ships, monkeypatch):
+    aps, validate = [10, 90, 5, 7, 8], trainer.validate
+
+    def scripted(*arguments):
+        scores = validate(*arguments)
+        scores[0].aps["segm"]["AP"] = aps.pop(0)
+        return scores
+
+    monkeypatch.setattr(trainer, "validate", scripted)
+    folder = train(DATASETS__TEST=ships, TEST__EVAL_PERIOD=1, SOLVER__MAX_ITER=3)
+    second = ModelFile.read(folder / "model_0000001.pth").tensors
+    train(resume=True, DATASETS__TEST=ships, TEST__EVAL_PERIOD=1)
+    best = ModelFile.read(folder / "model_best.safetensors")
+    assert (best.score, aps) == (90, [])
+    torch.testing.assert_close(best.tensors, second, atol=0, rtol=0)
+
+
 def test_epochs_set_the_length_unless_steps_do(train):
     assert metrics(train("learned", SOLVER__MAX_ITER=0, SOLVER__EPOCHS=1.5))[-1]["iteration"] == 3
 
@@ -119,6 +158,26 @@ def test_a_failed_write_keeps_the_earlier_file(tmp_path):
         file.write(b"half")
         raise OSError("full")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"good"]
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "model_final.pth"])
+def test_a_cut_file_or_one_with_code_is_refused_by_name(name, train, tmp_path):
+    class Code:
+        def __reduce__(self):
+            return (tmp_path / "ran").touch, ()
+
+    file = train(SOLVER__MAX_ITER=1) / name
+    whole = file.read_bytes()
+    for content in (b"", whole[:100], whole[: len(whole) // 2], whole[:-30], pickle.dumps(Code(), 2)):
+        file.write_bytes(content)
+        with pytest.raises(InputError, match=f"{name} is damaged"):
+            ModelFile.read(file)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_running_out_of_memory_says_what_to_change():
+    with pytest.raises(InputError, match=r"machine has run out of memory.*SOLVER\.IMS_PER_PASS"), explaining():
+        torch.empty(1 << 60, dtype=torch.uint8)
 
 
 def test_a_model_file_loads_whole_or_not_at_all(train, sam_file, tmp_path):

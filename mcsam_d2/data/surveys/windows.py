@@ -22,9 +22,9 @@ def lay_windows(survey: Survey, boxes_xyxy: np.ndarray, anchors_xy: np.ndarray) 
     """Windows `(W, 4)` that cover the ground, and for each box the one that holds it: that of its anchor's cell."""
     if survey.ground.is_empty:
         return np.zeros((0, 4), int), np.zeros(0, int)
-    low, high = np.reshape(survey.ground.bounds, (2, 2))
-    counts = np.ceil((high - low) / np.clip(_CELL_OBJECTS * survey.typical_px, *_CELL_PX)).astype(int)
-    sides = (high - low) / counts
+    low, high = np.reshape(survey.ground.bounds, (2, 2)).round(2)  # The same once it has been saved and read.
+    counts = np.ceil((high - low) / np.clip(_CELL_OBJECTS * survey.typical_px, *_CELL_PX)).astype(int).clip(1)
+    sides = (high - low).clip(1) / counts
     corners = low + sides * np.indices(counts[::-1]).reshape(2, -1)[::-1].T
     cells = ((anchors_xy - low) // sides).clip(0, counts - 1).astype(int) @ (1, counts[0])
     shapely.prepare(survey.ground)

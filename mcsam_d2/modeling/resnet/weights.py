@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import nn
 
 from mcsam_d2.errors import InputError
-from mcsam_d2.modeling.pretrained import download, mismatch, read_tensors, renamed, weights_file
+from mcsam_d2.modeling.pretrained import cached, download, mismatch, read_tensors, renamed, weights_file
 
 _KEY = "MODEL.RESNETS.WEIGHTS"
 _RENAMES = {
@@ -19,10 +19,19 @@ _RENAMES = {
 _UNUSED = re.compile(r"^fc\.|num_batches_tracked$")
 
 
+def needs_consent(source: str) -> bool:
+    """Whether it would be downloaded, and from others than timm, whose weights our configs name."""
+    return _is_on_hub(source) and not source.startswith("timm/") and cached(source) is None
+
+
+def _is_on_hub(source: str) -> bool:
+    named = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not source.endswith((".pth", ".pt", ".safetensors", ".pkl"))
+    return bool(named) and not Path(source).exists()
+
+
 def load_resnet(resnet: nn.Module, source: str) -> None:
     """`source` is a file, a folder with `model.safetensors`, or a name on the hub."""
-    on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not source.endswith((".pth", ".pt", ".safetensors", ".pkl"))
-    file = download(source, _KEY) if on_hub and not Path(source).exists() else weights_file(source)
+    file = download(source, _KEY) if _is_on_hub(source) else weights_file(source)
     wanted = {key: tensor for key, tensor in resnet.state_dict().items() if not _UNUSED.search(key)}
     state = {renamed(key, _RENAMES): tensor for key, tensor in read_tensors(file).items() if not _UNUSED.search(key)}
     # A body that ends early has no use for the later stages.

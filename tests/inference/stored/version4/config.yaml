@@ -353,6 +353,7 @@ SOLVER:
     ENABLED: true
     NORM_TYPE: 2.0
   DECAY: cosine
+  EMA_DECAY: 0.0
   EPOCHS: 300.0
   GAMMA: 0.1
   IMS_PER_BATCH: 2
