@@ -14,7 +14,7 @@ test: env
 	.conda/bin/ruff check
 	.conda/bin/ruff format --check
 	$(PYTHON) -m mypy
-	$(PYTHON) -m pytest
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 demo: env
 	rm -rf output/demo

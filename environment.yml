@@ -31,6 +31,7 @@ dependencies:
   # Tests and checks. Those pinned to a minor version can fail unchanged code with the next.
   - transformers=5.17
   - pytest>=9,<10
+  - pytest-xdist
   - hypothesis>=6,<7
   - psutil
   - ruff=0.16
