@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mcsam_d2.data.catalog import Dataset, box_xywh, mask_area
-from mcsam_d2.data.surveys.ground import save_ground
+from mcsam_d2.data.surveys.ground import hold_out, save_ground
 from mcsam_d2.data.surveys.survey import read_survey
 from mcsam_d2.errors import InputError, some
 from mcsam_d2.files import replacing
@@ -34,6 +34,10 @@ def divide_as_saved(dataset: Dataset, file: Path) -> tuple[Dataset, Dataset]:
     """A survey's training part is still to be kept off the other's ground."""
     if dataset.survey:
         survey = read_survey(replace(dataset.survey.source, area=str(file)))
+        # The saved ground is off by rounding, which would leave slivers for training, and so move its windows.
+        again = hold_out(dataset.survey)
+        if again and again.ground.symmetric_difference(survey.ground).area < 0.01 * survey.ground.length:
+            survey = again
         return dataset, Dataset.of(replace(survey, problems=()), HELD_OUT)
     try:
         images = json.loads(file.read_bytes())["images"]

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from mcsam_d2.data.catalog import Dataset, box_xywh, objects
 from mcsam_d2.data.samples import Crops, WholeImages
+from mcsam_d2.processes import end_with_parent
 
 _SCALES = (0.125, 4.0)
 
@@ -45,6 +46,7 @@ def outlive_stop_requests(_: int) -> None:
     """A scheduler signals every process of a job. A worker that died of it would fail the step that is to be saved."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    end_with_parent()
 
     def obey_parent() -> None:
         while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():

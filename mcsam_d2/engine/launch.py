@@ -65,7 +65,8 @@ def _spawn(work: Callable[[], None], machines: Machines, device: str, url: str) 
     errors = context.SimpleQueue()
     share_cores(machines.processes)
     if machines.count == 1 and sys.platform == "linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # Nothing then listens on the network.
+        for library in ("GLOO", "NCCL"):  # Nothing then listens on the network.
+            os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
     processes = []
     for local in range(machines.processes):
         rank, size = machines.rank * machines.processes + local, machines.count * machines.processes
@@ -96,6 +97,8 @@ def _spawn(work: Callable[[], None], machines: Machines, device: str, url: str) 
         for number, handler in handlers.items():
             signal.signal(number, handler)
     error = None if errors.empty() else errors.get()
+    if error and killed == [signal.SIGABRT] * len(killed):  # A group's threads may abort on the way out.
+        killed = []
     if signals and (killed or isinstance(error, Stopped)):
         raise Stopped(signals[0], error.args[1] if isinstance(error, Stopped) else f"Stopped. {_RESUME}")
     if killed:

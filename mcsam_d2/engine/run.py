@@ -48,6 +48,7 @@ class Run:
     resumed: ModelFile | None = None
     saved: list[Path] = field(default_factory=list)  # The checkpoints that were in its folder.
     digest: str = ""  # Of the records.
+    val_digest: str = ""  # Of all that the best model's score rests on, where one is kept.
 
 
 def prepare_evaluation(cfg: CfgNode, stored: ModelFile | None) -> Run:
@@ -86,6 +87,13 @@ def prepare_training(cfg: CfgNode, stored: ModelFile | None, resume: bool, data:
             f"The images or labels of {some(cfg.DATASETS.TRAIN)} have changed since {resumed.path} was saved. "
             "Put them back, or start a new run from that file, with --from or MODEL.WEIGHTS."
         )
+    if test_sets and cfg.TEST.EVAL_PERIOD:
+        run.val_digest = f"{digest_of(test_sets[0].records)} {cfg.TEST.PROTOCOL} {cfg.TEST.DETECTIONS_PER_IMAGE}"
+        if resumed and (folder / BEST_NAME).exists() and resumed.training.get("val") not in ("", run.val_digest):
+            raise InputError(
+                f"The validation data or protocol has changed, so no score compares with that of {folder / BEST_NAME}. "
+                "Put it back, or move that file away."
+            )
     if len(set(comm.all_gather((run.digest, resumed and resumed.training["iteration"])))) > 1:
         raise InputError(f"The machines have different data or checkpoints. Put both, and {folder}, on a shared disk.")
     return run

@@ -12,6 +12,7 @@ from typing import Any
 from detectron2.config import CfgNode, get_cfg
 
 from mcsam_d2 import add_mcsam_config
+from mcsam_d2.engine.checkpoints import checkpoint_paths
 from mcsam_d2.engine.config_checks import check_config
 from mcsam_d2.engine.config_file import flatten, read_config
 from mcsam_d2.engine.locate import find_model
@@ -74,7 +75,8 @@ def load_config(
     cfg.MODEL.META_ARCHITECTURE = _OUR_FORMS.get(cfg.MODEL.META_ARCHITECTURE, cfg.MODEL.META_ARCHITECTURE)
     check_config(cfg, flatten(cfg))
     source = cfg.MODEL.RESNETS.WEIGHTS
-    if not stored and "MODEL.RESNETS.WEIGHTS" not in typed and needs_consent(source):
+    has_weights = stored or checkpoint_paths(Path(cfg.OUTPUT_DIR))
+    if not has_weights and "MODEL.RESNETS.WEIGHTS" not in typed and needs_consent(source):
         raise InputError(
             f"{file} would download {source} from huggingface.co. "
             f"If you trust it, add MODEL.RESNETS.WEIGHTS {source} to the command."

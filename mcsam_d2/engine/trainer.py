@@ -129,7 +129,7 @@ class _Trainer:
     def _save(self) -> None:
         if comm.is_main_process():
             with self.average.in_model() as live:
-                state = {"optimizer": self.optimizer.state_dict(), "data": self.run.digest}
+                state = {"optimizer": self.optimizer.state_dict(), "data": self.run.digest, "val": self.run.val_digest}
                 save_checkpoint(self.model, self.cfg, self.schedule, state | {"live": live})
 
     def _validate(self) -> list[Scores]:

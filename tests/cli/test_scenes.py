@@ -7,6 +7,7 @@ import shutil
 import pytest
 import rasterio
 import shapely
+import torch
 
 from helpers import mcsam, small_options
 from mcsam_d2 import InputError, load
@@ -60,6 +61,16 @@ def test_a_resumed_run_keeps_its_ground(trained, data, tmp_path):
     assert same(read_polygons(folder / "training_area.gpkg"), [before[0]["shape"]], 0.001)
     with pytest.raises(SystemExit, match="trains on"):
         mcsam("train", *data[:3], "--output", folder, "--resume")
+
+
+def test_a_run_on_an_inferred_area_resumes_exactly(data, sam_file, tmp_path):
+    options = ["--output", tmp_path, *small_options("proposed", sam_file, SOLVER__CHECKPOINT_PERIOD=2)]
+    mcsam("train", *data[:3], *options)
+    unbroken = ModelFile.read(tmp_path / "model_final.pth").tensors
+    for name in ("model.safetensors", "model_final.pth"):
+        (tmp_path / name).unlink()
+    mcsam("train", *data[:3], "--resume", *options)
+    assert all(map(torch.equal, unbroken.values(), ModelFile.read(tmp_path / "model_final.pth").tensors.values()))
 
 
 def test_validation_ground_of_the_users_choice(trained, data, sam_file, tmp_path):

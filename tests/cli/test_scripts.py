@@ -168,6 +168,14 @@ def test_an_image_too_large_for_the_model_is_drawn_from_tiles(call, trained, tmp
     assert cv2.imread(str(tmp_path / "out/a.png")).shape == (2000, 2000, 3)
 
 
+def test_two_processes_give_the_ap_of_one(run, trained, ships, tmp_path):
+    options = [*trained, "DATASETS.TEST", ships, "OUTPUT_DIR", tmp_path]
+    result = run_script("train_net.py", *FAST, "--eval-only", "--num-gpus", 2, *options)
+    assert result.returncode == 0, result.stderr
+    assert metrics(tmp_path)[-1]["segm/AP"] == pytest.approx(metrics(run)[-1]["segm/AP"], abs=1e-6)
+    assert metrics(run)[-1]["segm/AP"] > 0
+
+
 def test_demo_refuses_bad_input(call, ships, tmp_path):
     (tmp_path / "a.png").write_bytes(b"")
     cases = {tmp_path / "a.png": "Cannot read", tmp_path / "*.jpg": "no image at", ships.with_suffix(""): "Train first"}

@@ -77,7 +77,7 @@ def free_port():
 
 
 def test_killed_stopped_and_starved_of_disk_a_run_ends_as_an_unbroken_one(arguments, start, tmp_path):
-    make = partial(arguments, "--resume", SOLVER__MAX_ITER=60, SOLVER__EMA_DECAY=0.9, SOLVER__CHECKPOINT_PERIOD=10)
+    make = partial(arguments, "--resume", SOLVER__MAX_ITER=120, SOLVER__EMA_DECAY=0.9, SOLVER__CHECKPOINT_PERIOD=10)
     folder = tmp_path / "out"
     wait_for(folder / "model_0000009.pth", process := start(make()))
     process.send_signal(signal.SIGSTOP)
@@ -95,7 +95,8 @@ def test_killed_stopped_and_starved_of_disk_a_run_ends_as_an_unbroken_one(argume
         next_one = folder / f"model_{saved_step(folder) // 10 * 10 + 9:07d}.pth"
         wait_for(next_one, process := start(make(), preexec_fn=partial(signal.signal, number, signal.SIG_DFL)))
         process.send_signal(number)
-        assert f"saved after {saved_step(folder) if process.wait() else 0} steps" in ended(process, 128 + number)
+        log = ended(process, 128 + number)
+        assert f"saved after {saved_step(folder)} steps" in log
 
     call(train_net.main, *make())
     call(train_net.main, *make(folder="unbroken"))
@@ -110,7 +111,7 @@ EXPERTS = {"MODEL__SBFPN__ATTENTION": "experts", "MODEL__SBFPN__LINK_GATES": Tru
 
 
 @pytest.mark.parametrize(("how", "recipe"), [("torchrun", "proposed"), ("machines", "rcnn")])
-def test_two_processes_train_and_score_as_one(how, recipe, arguments, start, ships, tmp_path):
+def test_two_processes_train_as_one(how, recipe, arguments, start, ships, tmp_path):
     make = partial(arguments, recipe=recipe, DATASETS__TEST=ships, **SAME_BATCH, **EXPERTS if recipe == "rcnn" else {})
     if how == "torchrun":
         flags = ["--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port", str(free_port())]
@@ -123,7 +124,7 @@ def test_two_processes_train_and_score_as_one(how, recipe, arguments, start, shi
     two, one = (load_file(tmp_path / name / "model.safetensors") for name in ("out", "one"))
     torch.testing.assert_close(two, one, atol=1e-5, rtol=1e-4)
     two, one = (metrics(tmp_path / name)[-1] for name in ("out", "one"))
-    assert (two["total_loss"], two["bbox/AP"]) == pytest.approx((one["total_loss"], one["bbox/AP"]), rel=1e-3)
+    assert two["total_loss"] == pytest.approx(one["total_loss"], rel=1e-3)
 
 
 def test_a_job_ends_when_a_process_dies_and_then_resumes_and_stops_in_good_order(arguments, start, tmp_path):

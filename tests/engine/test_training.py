@@ -104,6 +104,8 @@ def test_a_worse_model_never_replaces_the_best_even_after_a_resume(train, ships,
     best = ModelFile.read(folder / "model_best.safetensors")
     assert (best.score, aps) == (90, [])
     torch.testing.assert_close(best.tensors, second, atol=0, rtol=0)
+    with pytest.raises(InputError, match="no score compares"):
+        train(resume=True, DATASETS__TEST=ships, TEST__EVAL_PERIOD=1, TEST__PROTOCOL="isaid", SOLVER__MAX_ITER=5)
 
 
 def test_epochs_set_the_length_unless_steps_do(train):

@@ -90,8 +90,8 @@ class ScaledRCNN(_Detector, GeneralizedRCNN):
     def _losses(self, images: ImageList, features: dict, pooled: dict, targets: list[Instances]) -> dict[str, Tensor]:
         try:
             proposals, losses = self.proposal_generator(images, features, targets)
-        except FloatingPointError:  # The trainer skips such a step.
-            return {"loss_rpn_loc": next(iter(pooled.values())).sum() * math.nan}
+        except FloatingPointError:  # The trainer skips such a step. Every synchronised norm must still take part.
+            return {"loss_rpn_loc": torch.stack([level.sum() for level in features.values()]).sum() * math.nan}
         return losses | self.roi_heads(images, pooled, list(map(without_ignored, proposals, targets)), targets)[1]
 
     @torch.no_grad()
